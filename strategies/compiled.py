@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
+from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -22,7 +23,7 @@ LANES = 32
 
 def ranked_by_network(block: Matrix, ranks: tuple[int, ...]) -> Matrix:
     """A fixed list of exchanges has no branches, so it sorts many short columns at once."""
-    found = np.empty((len(ranks), block.shape[1]))
+    found = np.empty((len(ranks), block.shape[1]), block.dtype)
     pairs = exchanges(len(block), ranks)
     _rank(np.ascontiguousarray(block), pairs, np.array(ranks, np.uintp), found)
     return found
@@ -33,17 +34,19 @@ def _exchange(typing: Any, tile: Any, low: Any, high: Any) -> Any:
     """Rows `low` and `high` become their minimum and maximum.
 
     As a loop this stays scalar and takes three times as long: LLVM cannot rule out that the two
-    rows overlap.
+    rows overlap. As a comparison and a choice, it can become masked stores, which are slower still.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        row = ir.VectorType(ir.DoubleType(), LANES)
+        row = ir.VectorType(context.get_value_type(tile.dtype), LANES)
         data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
         rows = builder.bitcast(data, row.as_pointer())
         places = [builder.gep(rows, [index]) for index in arguments[1:]]
-        x, y = (builder.load(place, align=8, typ=row) for place in places)
-        for place, order in zip(places, "<>", strict=True):
-            builder.store(builder.select(builder.fcmp_ordered(order, x, y), x, y), place, align=8)
+        values = [builder.load(place, align=4, typ=row) for place in places]
+        for place, operation in zip(places, ("minnum", "maxnum"), strict=True):
+            name = f"llvm.{operation}.v{LANES}f{tile.dtype.bitwidth}"
+            function = get_or_insert_function(builder.module, ir.FunctionType(row, [row] * 2), name)
+            builder.store(builder.call(function, values, fastmath=("nnan",)), place, align=4)
 
     return types.void(tile, low, high), generate
 
@@ -51,7 +54,7 @@ def _exchange(typing: Any, tile: Any, low: Any, high: Any) -> Any:
 @njit(nogil=True)
 def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
     rows, columns = block.shape
-    tile = np.zeros((rows, LANES))
+    tile = np.zeros((rows, LANES), block.dtype)
     for start in range(0, columns, LANES):
         # Unsigned indices spare the check for negative ones, which would stop vectorisation.
         first, width = np.uintp(start), np.uintp(min(LANES, columns - start))

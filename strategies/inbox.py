@@ -4,8 +4,9 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.errors import printable
@@ -13,6 +14,8 @@ from fedthorn.strategies.intake import Intake, InvalidReplyError, Submission, ad
 from fedthorn.strategies.layout import Layout
 from fedthorn.strategies.verdicts import Status, Verdict
 from fedthorn.strategies.wire import decode
+
+T = TypeVar("T")
 
 
 def registered_names(grid: Grid) -> dict[int, str]:
@@ -30,11 +33,14 @@ def registered_names(grid: Grid) -> dict[int, str]:
     }
 
 
+def records_of(content: RecordDict, kind: type[T]) -> dict[str, T]:
+    """Like Flower's `metric_records` and `array_records`, which cost ten times as much."""
+    return {name: record for name, record in content.items() if isinstance(record, kind)}
+
+
 def claimed_count(content: RecordDict, count_key: str) -> object:
-    counts = (
-        record[count_key] for record in content.metric_records.values() if count_key in record
-    )
-    return next(counts, None)
+    records = records_of(content, MetricRecord).values()
+    return next((record[count_key] for record in records if count_key in record), None)
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class Inbox:
             yield Submission(client, arrays, claimed_count(reply.content, self.count_key))
 
     def array_record(self, content: RecordDict) -> ArrayRecord:
-        records = content.array_records
+        records = records_of(content, ArrayRecord)
         if self.arrays_key in records:
             return records[self.arrays_key]
         if len(records) != 1:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -119,7 +120,10 @@ def _valid_array(name: str, value: object, expected: NDArray[Any]) -> NDArray[An
     array = np.asarray(value)
     if array.shape != expected.shape:
         raise InvalidReplyError(f"'{name}' has shape {array.shape}, not {expected.shape}")
-    if array.size:
+    if array.dtype == expected.dtype == np.float32:  # one pass will do, since all of it is in range
+        if not np.isfinite(array).all():
+            raise InvalidReplyError(f"'{name}' holds NaN or infinity")
+    elif array.size:
         low, high = array.min().item(), array.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
             raise InvalidReplyError(f"'{name}' holds NaN or infinity")
@@ -129,6 +133,7 @@ def _valid_array(name: str, value: object, expected: NDArray[Any]) -> NDArray[An
     return array
 
 
+@cache
 def value_range(dtype: np.dtype[Any]) -> tuple[float, float]:
     if dtype.kind == "b":
         return 0, 1

@@ -7,7 +7,7 @@ from copy import copy
 
 from flwr.app import Message, MetricRecord, RecordDict
 
-from fedthorn.strategies.inbox import claimed_count
+from fedthorn.strategies.inbox import claimed_count, records_of
 from fedthorn.strategies.intake import (
     LARGEST_VALUE,
     InvalidReplyError,
@@ -41,7 +41,8 @@ def clean_metrics(replies: Iterable[Message], count_key: str) -> list[Message]:
             values = sorted(claim[key] for claim, fit in zip(claims, fits, strict=True) if fit)
             for record, claim, fit in zip(records, claims, fits, strict=True):
                 record[key] = claim[key] if fit else values[len(values) // 2]
-    name = Counter(next(iter(r.content.metric_records)) for r in usable).most_common(1)[0][0]
+    names = Counter(next(iter(records_of(reply.content, MetricRecord))) for reply in usable)
+    name = names.most_common(1)[0][0]
     cleaned = []
     for reply, record, count in zip(usable, records, capped_counts(counts), strict=True):
         record[count_key] = int(count) if count.is_integer() and count < 2**53 else float(count)
@@ -57,7 +58,7 @@ def with_content(reply: Message, content: RecordDict) -> Message:
 
 def _finite_metrics(content: RecordDict) -> dict[str, float | list[float]]:
     found: dict[str, float | list[float]] = {}
-    for record in content.metric_records.values():
+    for record in records_of(content, MetricRecord).values():
         for key, value in record.items():
             numbers: Sequence[float] = value if isinstance(value, list) else [value]
             if all(finite_number(n) is not None and abs(n) < LARGEST_VALUE for n in numbers):

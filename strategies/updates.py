@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fedthorn.errors import InputError
+from fedthorn.strategies.geometry import ranked
 from fedthorn.strategies.layout import Layout, Matrix, Model, Vector, matches
 from fedthorn.strategies.parallel import in_order
 
@@ -18,7 +19,7 @@ Indices = NDArray[np.intp]
 
 # Small enough for the last-level cache, and large enough that threads rarely wait for each other.
 BLOCK_VALUES = 1 << 19
-MIN_BLOCK_COLUMNS = 1024
+MIN_BLOCK_COLUMNS = 1056  # with a power of two, a column's values would evict each other
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,20 +49,20 @@ class Updates:
     def blocks(self) -> Iterator[tuple[slice, Matrix]]:
         """Yield each range of columns with its values, in a fresh array that fits in cache."""
         for columns in self._ranges():
-            yield columns, self._transformed(self._read(columns)[:-1])
+            yield columns, self._block(columns)
 
     def each(self, work: Callable[[slice, Matrix], T]) -> list[T]:
         """What `work(columns, block)` returns for every block. It runs on all cores at once."""
-        return list(self._results(lambda at, rows: work(at, self._transformed(rows[:-1]))))
+        return list(self._results(lambda at: work(at, self._block(at))))
 
     def total(self, work: Callable[[slice, Matrix], Any]) -> NDArray[np.float64]:
         """The sum of what `work(columns, block)` returns. It runs on all cores at once."""
-        return _summed(self._results(lambda at, rows: work(at, self._transformed(rows[:-1]))))
+        return _summed(self._results(lambda at: work(at, self._block(at))))
 
-    def _results(self, work: Callable[[slice, Matrix], T]) -> Iterator[T]:
+    def _results(self, work: Callable[[slice], T]) -> Iterator[T]:
         ranges = self._ranges()
         scratch = 8 * len(self.models) * (2 * ranges[0].stop + len(self.models)) if ranges else 1
-        return in_order(lambda columns: work(columns, self._read(columns)), ranges, scratch)
+        return in_order(work, ranges, scratch)
 
     def _ranges(self) -> list[slice]:
         width = self.block_columns or max(BLOCK_VALUES // len(self.models), MIN_BLOCK_COLUMNS)
@@ -73,13 +74,22 @@ class Updates:
         """Each parameter's columns, its sampled positions if any, and everyone's flat values."""
         everyone = (*self.models, self.base)
         return [
-            (span, self.positions.get(name), [model[name].reshape(-1) for model in everyone])
+            (span, self.positions.get(name), [model[name].reshape(1, -1) for model in everyone])
             for name, span in self.layout.spans.items()
         ]
 
+    def _block(self, columns: slice) -> Matrix:
+        return self._transformed(self._read(columns)[:-1])
+
     def _read(self, columns: slice) -> Matrix:
         """The updates in these columns, and the base as the last row."""
-        rows = np.empty((len(self.models) + 1, columns.stop - columns.start))
+        rows = self._gather(columns, np.float64)
+        rows[:-1] -= rows[-1]
+        return rows
+
+    def _gather(self, columns: slice, dtype: DTypeLike) -> NDArray[Any]:
+        """The models' own values in these columns, and the base as the last row."""
+        rows = np.empty((len(self.models) + 1, columns.stop - columns.start), dtype)
         at = columns.start
         while at < columns.stop:
             index = bisect_right(self._tensors, at, key=lambda tensor: tensor[0].stop)
@@ -88,9 +98,8 @@ class Updates:
             part = slice(at - span.start, until - span.start)
             chosen = part if positions is None else positions[part]
             target = rows[:, at - columns.start : until - columns.start]
-            np.concatenate([source[None, chosen] for source in sources], out=target)
+            np.concatenate([source[:, chosen] for source in sources], out=target)
             at = until
-        rows[:-1] -= rows[-1]
         return rows
 
     def _transformed(self, block: Matrix) -> Matrix:
@@ -140,7 +149,8 @@ class Updates:
     def gram(self, *, with_base: bool = False) -> Matrix:
         """All inner products between updates. `with_base` adds the base as the last row."""
 
-        def products(_: slice, rows: Matrix) -> Matrix:
+        def products(columns: slice) -> Matrix:
+            rows = self._read(columns)
             if self.transforms:
                 rows = np.vstack([self._transformed(rows[:-1]), rows[-1]])
             rows = rows if with_base else rows[:-1]
@@ -173,6 +183,25 @@ class Updates:
                 store(columns, block)
         return result
 
+    def trimmed_mean(self, cut: int) -> Vector:
+        """Each column's mean, without its `cut` lowest and highest values."""
+        middle = range(cut, len(self) - cut)
+        dtypes = {source.dtype for _, _, sources in self._tensors for source in sources}
+        if self.transforms or dtypes != {np.dtype(np.float32)}:
+            return self.reduce(lambda block: ranked(block, middle).mean(axis=0), parallel=True)
+        result = np.empty(self.size)
+
+        # float32 sorts twice as fast, and the base can be subtracted later: it changes no order.
+        def store(columns: slice) -> None:
+            rows = self._gather(columns, np.float32)
+            result[columns] = np.subtract(ranked(rows[:-1], middle), rows[-1], dtype=float).mean(0)
+
+        list(self._results(store))
+        return result
+
+    def median(self) -> Vector:
+        return self.trimmed_mean((len(self) - 1) // 2)
+
     def combine(self, coefficients: ArrayLike) -> Vector:
         """The sum of the updates, each times its coefficient."""
         weights = np.asarray(coefficients, dtype=float)
@@ -191,7 +220,7 @@ class Updates:
 
     def dense(self) -> Matrix:
         """The whole matrix. Only for a view of few columns."""
-        return self._transformed(self._read(slice(0, self.size))[:-1])
+        return self._block(slice(0, self.size))
 
 
 def fixed_positions(size: int, limit: int) -> Indices:

@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
 from fedthorn.strategies.defense import Outcome, Round, unjudged
-from fedthorn.strategies.geometry import quantiles
 from fedthorn.strategies.updates import Updates
 
 
@@ -13,5 +12,4 @@ class Median:
     """
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        delta = updates.reduce(lambda block: quantiles(block, 0.5)[0], parallel=True)
-        return Outcome(delta, unjudged(updates, "took part in each coordinate's median"))
+        return Outcome(updates.median(), unjudged(updates, "took part in each coordinate's median"))

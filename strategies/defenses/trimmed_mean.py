@@ -5,7 +5,6 @@ from typing import Annotated
 from pydantic import Field
 
 from fedthorn.strategies.defense import Outcome, Round, unjudged
-from fedthorn.strategies.geometry import ranked
 from fedthorn.strategies.updates import Updates
 
 
@@ -23,9 +22,6 @@ class TrimmedMean:
         return math.ceil(1 / self.beta)
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        n = len(updates)
-        cut = int(self.beta * n)
-        middle = range(cut, n - cut)
-        delta = updates.reduce(lambda block: ranked(block, middle).mean(axis=0), parallel=True)
+        cut = int(self.beta * len(updates))
         reason = f"averaged, less the {cut} lowest and highest values of each coordinate"
-        return Outcome(delta, unjudged(updates, reason))
+        return Outcome(updates.trimmed_mean(cut), unjudged(updates, reason))

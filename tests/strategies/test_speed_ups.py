@@ -25,10 +25,11 @@ from tests.strategies.test_feddlad import dense_feddlad
 from tests.support import Grid, content, network, one_round, run_here, trained
 
 
-@given(st.integers(1, NETWORK_ROWS), st.integers(1, 70), st.integers(0, 1000))
-def test_the_network_finds_any_ranks(rows, columns, seed):
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@given(st.integers(1, 300) | st.just(NETWORK_ROWS), st.integers(1, 70), st.integers(0, 1000))
+def test_the_network_finds_any_ranks(dtype, rows, columns, seed):
     rng = np.random.default_rng(seed)
-    block = rng.normal(size=(rows, columns)).round(1)  # with ties
+    block = rng.normal(size=(rows, columns)).round(1).astype(dtype)  # with ties
     ranks = tuple(rng.integers(rows, size=3).tolist())
     np.testing.assert_array_equal(ranked_by_network(block, ranks), np.sort(block, 0)[list(ranks)])
 
@@ -87,6 +88,19 @@ def test_outlier_factors_of_many_clients_match_pyod():
 def updates_of(base, models) -> Updates:
     submissions = [Submission(str(at), model, 1) for at, model in enumerate(models)]
     return admit(base, Layout.of(base), submissions).updates
+
+
+@pytest.mark.parametrize(("clients", "size"), [(1, 9), (6, 50), (25, 30_000), (300, 2_000)])
+@pytest.mark.parametrize("odd_one", [np.float32, np.float64, np.float16])
+def test_ranking_the_models_themselves_loses_no_precision(clients, size, odd_one):
+    rng = np.random.default_rng(clients)
+    base, models = 1e4 * rng.random(size, np.float32), list(rng.random((clients, size), np.float32))
+    models[0] = rng.random(size).astype(odd_one)
+    updates = updates_of({"w": base}, [{"w": model} for model in models])
+    exact, cut = np.sort(np.array(models, float) - base, axis=0), clients // 5
+    np.testing.assert_allclose(updates.median(), np.median(exact, axis=0), rtol=1e-15)
+    trimmed = exact[cut : clients - cut].mean(axis=0)
+    np.testing.assert_allclose(updates.trimmed_mean(cut), trimmed, rtol=1e-14)
 
 
 def test_a_users_rule_sees_the_blocks_one_after_another():

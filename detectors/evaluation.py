@@ -7,7 +7,6 @@ import numpy as np
 import pandas
 from sklearn import metrics
 
-from fedthorn.detectors.standing import Standing
 from fedthorn.detectors.storage import Detector
 from fedthorn.detectors.tables import Table
 from fedthorn.strategies.layout import Vector
@@ -66,13 +65,7 @@ def ranking(labels: Vector, scores: Vector) -> float | None:
 
 
 def gate_scores(detector: Detector, table: Table) -> Vector:
-    """Each row's score as the gate would have given it. The rows are in the order of rounds."""
-    scores, nodes = detector.scores(table.rows(detector.names)), dict[object, Standing]()
-    if detector.names_nodes:
-        for row, node in enumerate(zip(table.frame["run"], table.frame["client"], strict=True)):
-            nodes[node] = nodes.get(node, Standing()).after(scores[row], detector.threshold)
-            scores[row] = nodes[node].score
-    return scores
+    return table.at_gate(detector.scores(table.rows(detector.names)), detector.threshold)
 
 
 def by_condition(detector: Detector, table: Table) -> dict[str, dict[str, object]]:

@@ -29,6 +29,7 @@ NAMES = (
     *("lower:progress", "upper:progress", "last:progress", "head:margin"),
     *("now:agreement", "now:size", "now:outliers"),
     *("head:skew", "first:unevenness", "peers:unevenness", "peers:cosine"),
+    "first:dissent",
 )
 
 Measures = dict[str, Matrix]
@@ -44,17 +45,20 @@ def features(sketch: Sketch, evidence: State) -> tuple[Matrix, State]:
 
     skew = np.clip((np.sqrt(np.mean(pooled["bias"] ** 2, axis=1)) - 0.5) / 1.5, 0, 1)
     latest = _shortfalls(now)[:, : len(_PARTS)].mean(axis=1)
-    shortfalls = np.column_stack([_shortfalls(pooled), latest])
+    unevenness, typical = np.hsplit(pooled["first"], [2])
+    # Accomplices raise the unevenness that shortfalls are measured by, but not the typical cosine.
+    dissent = np.clip(pooled["shortfall"][:, :1] / (typical + 0.003), 0, 2)
+    shortfalls = np.column_stack([_shortfalls(pooled), latest, dissent])
     # A small update comes from little data: it is noisy, and it does little harm.
     excused = np.maximum(shortfalls * pooled["smallness"] - SKEW_ALLOWANCE * skew[:, None], 0)
-    unevenness, typical = np.hsplit(pooled["first"], [2])
     columns = [
-        excused,
+        excused[:, :-1],
         np.log(np.clip(sizes, 3, 10) / 3) / np.log(10 / 3),  # more data can explain three times
         _excess_outliers(sketch.samples),
         skew,
         ratio(unevenness, unevenness + TOLERANCE * typical + 1e-6),
         np.log(typical + 0.01),
+        excused[:, -1],
     ]
     return np.column_stack(columns), {**evidence, **anchors, **memories}
 

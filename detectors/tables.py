@@ -11,6 +11,7 @@ import pandas
 from numpy.typing import NDArray
 
 from fedthorn.detectors import peer
+from fedthorn.detectors.standing import Standing
 from fedthorn.detectors.statistics import FIRST_WEIGHT
 from fedthorn.errors import InputError
 from fedthorn.strategies.layout import Matrix, Vector
@@ -79,6 +80,17 @@ class Table:
     def describe(self, fact: str) -> NDArray[Any]:
         """One fact about each row's run."""
         return np.array([self.runs[run][fact] for run in self.frame["run"]])
+
+    def at_gate(self, scores: Vector, threshold: float) -> Vector:
+        """A classifier's score for each row, as the gate would have given it."""
+        if self.features != "peer":
+            return scores
+        given, nodes = [], dict[object, Standing]()
+        turns = zip(self.frame["run"], self.frame["client"], strict=True)
+        for node, own in zip(turns, scores.tolist(), strict=True):  # in the order of rounds
+            nodes[node] = nodes.get(node, Standing()).after(own, threshold)
+            given.append(nodes[node].score)
+        return np.array(given)
 
     def rounds(self, scores: Vector) -> pandas.DataFrame:
         """One row for each round. It is poisoned if any node is, and scores as its worst node."""

@@ -1,6 +1,7 @@
 """Training detectors. Scaling, SMOTE and the grid search see only a fold's training runs."""
 
 import warnings
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ Split = Literal["run", "round"]
 
 FOLDS = 5
 SEARCH_FOLDS = 3
+AUC_TIE = 2e-4
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,14 @@ class Trainer:
         )
         if not folds:
             return pipeline.fit(inputs, labels)
-        search = GridSearchCV(pipeline, grid, scoring="roc_auc", cv=folds, error_score="raise")
+        search = GridSearchCV(
+            pipeline,
+            grid,
+            scoring="roc_auc",
+            cv=folds,
+            refit=_first_of_the_best,
+            error_score="raise",
+        )
         return search.fit(inputs, labels).best_estimator_
 
     def export(self, pipeline: Pipeline, threshold: float = 0.5, **training: Any) -> Detector:
@@ -109,6 +118,12 @@ class Trainer:
         return scores
 
 
+def _first_of_the_best(results: dict[str, Any]) -> int:
+    """Grids start with their simplest setting, which carries over best to other models."""
+    aucs = results["mean_test_score"]
+    return int(np.argmax(aucs >= aucs.max() - AUC_TIE))
+
+
 def train_best(
     table: Table,
     classifiers: Sequence[str],
@@ -117,21 +132,22 @@ def train_best(
     tell: Callable[[str, float], object],
 ) -> Detector:
     """Keep the classifier with the best AUC over held-out rounds, and fit it to all runs."""
-    rounds, aucs = {}, {}
+    held_out, aucs = {}, {}
     for name in classifiers:
-        rounds[name] = table.rounds(Trainer(table, name, seed).held_out_scores())
-        if rounds[name]["poisoned"].all():
+        held_out[name] = Trainer(table, name, seed).held_out_scores()
+        rounds = table.rounds(held_out[name])
+        if rounds["poisoned"].all():
             raise InputError("The collection has no clean round. Add runs with attack=none.")
-        aucs[name] = float(roc_auc_score(rounds[name]["poisoned"], rounds[name]["score"]))
+        aucs[name] = float(roc_auc_score(rounds["poisoned"], rounds["score"]))
         tell(name, aucs[name])
     best = max(classifiers, key=aucs.__getitem__)
     trainer = Trainer(table, best, seed)
     pipeline = trainer.fit_pipeline(np.arange(len(table.frame)))
     # The folds may choose softer options than the final fit, so its own scores must pass too.
-    own = table.rounds(trainer.export(pipeline).scores(table.rows()))
+    own = trainer.export(pipeline).scores(table.rows())
     return trainer.export(
         pipeline,
-        max(_threshold(scored, false_alarms) for scored in (rounds[best], own)),
+        max(_threshold(table, scores, false_alarms) for scores in (held_out[best], own)),
         held_out_auc=aucs,
         false_alarms=false_alarms,
         seeds=sorted({run["seed"] for run in table.runs.values()}),
@@ -140,7 +156,17 @@ def train_best(
     )
 
 
-def _threshold(rounds: pandas.DataFrame, false_alarms: float) -> float:
-    """The hardest kind of clean run sets it, so that easy ones cannot dilute it."""
-    clean = rounds.query("poisoned == 0").groupby("condition")["score"]
-    return float(clean.quantile(1 - false_alarms).max())
+def _threshold(table: Table, scores: Vector, false_alarms: float) -> float:
+    """The lowest that every kind of clean run passes, so that easy ones cannot dilute the hard."""
+
+    def clean_rounds(threshold: float) -> pandas.DataFrame:
+        return table.rounds(table.at_gate(scores, threshold)).query("poisoned == 0")
+
+    def passes(threshold: float) -> bool:
+        clean = clean_rounds(threshold)
+        return bool(
+            (clean["score"] > threshold).groupby(clean["condition"]).mean().max() <= false_alarms
+        )
+
+    candidates = sorted(clean_rounds(1)["score"])
+    return float(candidates[bisect_left(candidates, True, key=passes)])

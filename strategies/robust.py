@@ -125,7 +125,7 @@ class Thorn(RobustStrategy):
     """Our own defense in place of Flower's `FedAvg`: `Thorn(fraction_train=0.5)`.
 
     It takes `RobustStrategy`'s arguments, and the defense's options: `limit`, `memory`, `mu`,
-    `clip` and `momentum`.
+    `clip`, `momentum`, `spiky`, `tidy` and `contrary`.
     """
 
     def __init__(self, **arguments: Any) -> None:

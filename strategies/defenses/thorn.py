@@ -1,39 +1,51 @@
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from fedthorn.specs import NonNegative, Positive
 from fedthorn.strategies.defense import Outcome, Round, State, by_weight, unjudged
-from fedthorn.strategies.geometry import fence, flipped, quantiles, quantiles_with, ratio
+from fedthorn.strategies.defenses.residuals import Mask, measures
+from fedthorn.strategies.geometry import fence, flipped, ratio
 from fedthorn.strategies.layout import Matrix, Vector
 from fedthorn.strategies.momentum import Momentum, with_momentum
 from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.verdicts import Verdict
 
-Mask = NDArray[np.bool_]
 
-QUARTILES = (0.25, 0.5, 0.75)
-SAMPLED_COLUMNS = 16_384
+class Sign(NamedTuple):
+    """How one of the `measures` counts against a client."""
+
+    key: str  # in checkpoints
+    side: int  # 1 if a high value is the suspicious one, -1 if a low one
+    min_spread: float  # among very even peers, a small difference still means nothing
+    finding: str
+
+
+SIGNS = (
+    Sign("peak", 1, 0.2, "spikier"),
+    Sign("client", -1, 0.03, "tidier"),
+    Sign("cosine", -1, 0.03, "more contrary"),
+)
 MIN_COMPARED = 5
-# Among very even peers, a difference of a few percent in kurtosis still means nothing.
-MIN_SPREAD = 0.03
 # One strange round must not keep a client out for long.
 MAX_DEVIATIONS = 6.0
 
 
 @dataclass(frozen=True)
 class Thorn:
-    """Leave out those whose updates are too spiky or too tidy, and flip far outliers in the rest.
+    """Leave out those whose updates are spiky, tidy or contrary, and flip far outliers in the rest.
 
     A backdoor needs a few coordinates that honest clients hardly move. An attacker who pushes them
-    looks spiky and is flipped. One who trims its update to avoid that looks too tidy.
+    looks spiky. One who trims its update to avoid that looks too tidy.
 
     1. Scale every update to norm 1.
-    2. Score each client by the kurtosis of its residuals from the median, as deviations from the
-       round's median score. Average that over its turns; each older one counts `memory` as much.
-    3. Leave out those beyond `limit` on either side, but always fewer than half.
+    2. Measure each one's largest residual from the median, the kurtosis of its residuals, and its
+       cosine to the median, as deviations from the round's median client. Average each over the
+       client's turns; each older one counts `memory` as much. Its score is the worst of the three,
+       weighted by `spiky`, `tidy` and `contrary`.
+    3. Leave out those beyond `limit`, but always fewer than half.
     4. Among the rest, negate each value outside [Q1 - mu IQR, Q3 + mu IQR].
     5. Average by example count, each at its own norm but at most `clip` x the median norm.
     6. Add `momentum` x the last step.
@@ -47,98 +59,77 @@ class Thorn:
     mu: NonNegative | None = 1.0
     clip: Positive | None = 1.5
     momentum: Momentum = 0.5
+    spiky: NonNegative = 1.0
+    tidy: NonNegative = 1.0
+    contrary: NonNegative = 0.8  # honest clients with unusual data differ most in direction
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        n = len(updates)
-        if n < MIN_COMPARED:
-            step = updates.reduce(lambda block: quantiles(block, 0.5)[0], parallel=True)
+        state, metrics = dict(round.state), dict[str, float]()
+        if len(updates) < MIN_COMPARED:
+            step = updates.median()
             verdicts = unjudged(updates, "too few to compare, so each coordinate took the median")
-            state = {**round.state, **with_momentum(step, self.momentum, round.state)}
-            return Outcome(step, verdicts, state)
+        else:
+            step, verdicts, metrics = self._average(updates, *self._judge(updates, state))
+        return Outcome(step, verdicts, state | with_momentum(step, self.momentum, state), metrics)
 
-        norms, to_unit = updates.norms, ratio(1, updates.norms)
-        scores, history = np.zeros(n), round.state
-        if self.limit:
-            scores, history = self._scores(updates.scaled(to_unit), round)
-        rejected = self._beyond_limit(scores)
+    def _judge(self, updates: Updates, state: State) -> tuple[Vector, Mask, list[str]]:
+        """Scores, who is left out, and why. Adds this turn to each client's memory in `state`."""
+        n = len(updates)
+        if self.limit is None:
+            return np.zeros(n), np.zeros(n, bool), ["not compared with its peers"] * n
+        keys = [f"{sign.key}/{client}" for sign in SIGNS for client in updates.ids]
+        # Each is a weighted sum of deviations, and the sum of the weights.
+        sums = np.array([state.get(key, np.zeros(2)) for key in keys])
+        peers = ~_beyond(self._suspicion(sums).max(axis=0), self.limit)
+        measured = measures(updates, peers)
+        now = [_deviations(m, peers, s.min_spread) for m, s in zip(measured, SIGNS, strict=True)]
+        sums = self.memory * sums + np.column_stack([np.ravel(now), np.ones(len(keys))])
+        state.update(zip(keys, map(np.copy, sums), strict=True))
 
-        kept = np.flatnonzero(~rejected)
-        bound = (self.clip or 0) * float(np.median(norms[kept]))
-        lengths = np.minimum(norms, bound) if self.clip else norms
+        suspicion = self._suspicion(sums)
+        scores = suspicion.max(axis=0)
+        rejected = _beyond(scores, self.limit)
+        reasons = [_reason(suspicion[:, row], rejected[row], self.limit) for row in range(n)]
+        return scores, rejected, reasons
+
+    def _suspicion(self, sums: Matrix) -> Matrix:
+        """A row for each sign: how much each client's remembered turns count against it."""
+        weights = np.multiply([self.spiky, self.tidy, self.contrary], [sign.side for sign in SIGNS])
+        means = ratio(sums[:, 0], sums[:, 1]).reshape(len(SIGNS), -1)
+        return np.maximum(means * weights[:, None], 0)
+
+    def _average(
+        self, updates: Updates, scores: Vector, rejected: Mask, reasons: list[str]
+    ) -> tuple[Vector, list[Verdict], dict[str, float]]:
+        kept, norms = np.flatnonzero(~rejected), updates.norms
+        bound = self.clip * float(np.median(norms[kept])) if self.clip else np.inf
         shares = updates.shares(kept)
-        coefficients = (shares * lengths)[kept]
-        step = (
-            updates.take(kept)
-            .scaled(to_unit[kept])
-            .reduce(lambda block: coefficients @ self._treated(block), parallel=True)
-        )
-
-        reasons = list(map(self._reason, scores, rejected))
-        for row in kept[lengths[kept] < norms[kept]]:
+        coefficients = (shares * np.minimum(norms, bound))[kept]
+        unit = updates.take(kept).scaled(ratio(1, norms[kept]))
+        step = unit.reduce(lambda block: coefficients @ self._treated(block), parallel=True)
+        for row in kept[norms[kept] > bound]:
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {bound:.3g}"
-        state = {**history, **with_momentum(step, self.momentum, round.state)}
-        metrics = {"clip_norm": bound} if self.clip else {}
-        return Outcome(step, by_weight(scores, shares, reasons), state, metrics)
-
-    def _scores(self, unit: Updates, round: Round) -> tuple[Vector, State]:
-        """A client's memory holds its weighted sum of deviations, and the sum of the weights."""
-        keys = [f"client/{client}" for client in unit.ids]
-        sums = np.array([round.state.get(key, np.zeros(2)) for key in keys])
-        peers = ~self._beyond_limit(ratio(*sums.T))
-        now = deviations(log_kurtosis(unit, peers, round.rng), peers)
-        sums = self.memory * sums + np.column_stack([now, np.ones(len(now))])
-        return ratio(*sums.T), {**round.state, **dict(zip(keys, map(np.copy, sums), strict=True))}
-
-    def _beyond_limit(self, scores: Vector) -> Mask:
-        majority = np.sort(np.abs(scores))[len(scores) // 2]
-        return np.asarray(np.abs(scores) > max(self.limit or 0, majority))
+        return step, by_weight(scores, shares, reasons), {"clip_norm": bound} if self.clip else {}
 
     def _treated(self, block: Matrix) -> Matrix:
         return block if self.mu is None else flipped(block, *fence(block, self.mu))
 
-    def _reason(self, score: float, rejected: bool) -> str:
-        if not self.limit:
-            return "not compared with its peers"
-        side = "spikier" if score >= 0 else "tidier"
-        finding = f"its updates are {abs(score):.1f} deviations {side} than its peers'"
-        if rejected:
-            return f"{finding}, beyond the limit of {self.limit:g}"
-        if abs(score) > self.limit:
-            return f"{finding}, but a majority is always kept"
-        return f"{finding}, within the limit of {self.limit:g}"
 
-
-def log_kurtosis(unit: Updates, peers: Mask, rng: np.random.Generator) -> Vector:
-    """Of each client's residuals in a random sample of coordinates, in IQRs and clamped to 3."""
-    # A tenth of a unit update's typical value, for coordinates that nearly nobody moves.
-    floor = 0.1 / np.sqrt(unit.size)
-
-    # Residuals from quartiles that one had no part in are larger, so an honest client that was once
-    # left out would never return. Each such client therefore takes the place of one peer.
-    others = sorted(np.flatnonzero(peers), key=lambda row: unit.ids[row])[1:]
-
-    def moments_of(rows: Matrix, q1: Matrix, median: Matrix, q3: Matrix) -> Matrix:
-        residuals = rows - median
-        residuals /= q3 - q1 + floor
-        squares = np.minimum(np.square(residuals, out=residuals), 9, out=residuals)
-        return np.stack([squares.sum(axis=1), np.vecdot(squares, squares)])
-
-    def moments(_: slice, block: Matrix) -> Matrix:
-        found, inside, outside = np.empty((2, len(block))), block[peers], block[~peers]
-        found[:, peers] = moments_of(inside, *quantiles(inside, *QUARTILES))
-        if len(outside):
-            found[:, ~peers] = moments_of(
-                outside, *quantiles_with(block[others], outside, *QUARTILES)
-            )
-        return found
-
-    sample = unit.sampled(SAMPLED_COLUMNS, rng)
-    second, fourth = sample.total(moments)
-    # Residuals that are mere rounding count as none.
-    return np.log(ratio(sample.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1))
-
-
-def deviations(scores: Vector, peers: Mask) -> Vector:
-    offsets = scores - np.median(scores[peers])
-    spread = max(1.4826 * float(np.median(np.abs(offsets[peers]))), MIN_SPREAD)
+def _deviations(values: Vector, peers: Mask, min_spread: float) -> Vector:
+    offsets = values - np.median(values[peers])
+    spread = max(1.4826 * float(np.median(np.abs(offsets[peers]))), min_spread)
     return np.clip(offsets / spread, -MAX_DEVIATIONS, MAX_DEVIATIONS)
+
+
+def _beyond(scores: Vector, limit: float) -> Mask:
+    majority = np.sort(scores)[len(scores) // 2]
+    return np.asarray(scores > max(limit, majority))
+
+
+def _reason(suspicion: Vector, rejected: bool, limit: float) -> str:
+    score = suspicion.max()
+    if score <= limit:
+        return f"its score of {score:.1f} is within the limit of {limit:g}"
+    signs = " and ".join(SIGNS[at].finding for at in np.flatnonzero(suspicion > limit))
+    reason = f"its updates are {signs} than its peers': {score:.1f} is over the limit of {limit:g}"
+    return reason if rejected else f"{reason}, but a majority is always kept"

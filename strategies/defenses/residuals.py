@@ -1,0 +1,49 @@
+"""How each update departs from its peers': the three measures that `thorn` judges by."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.geometry import quantiles, quantiles_with, ratio
+from fedthorn.strategies.layout import Matrix
+from fedthorn.strategies.updates import Updates
+
+Mask = NDArray[np.bool_]
+
+QUARTILES = (0.25, 0.5, 0.75)
+CLAMP = 3
+
+
+def measures(updates: Updates, peers: Mask) -> Matrix:
+    """Rows of each client's log peak, log kurtosis, and cosine to the median.
+
+    Updates are scaled to norm 1. Residuals are taken from the median of `peers`, in their IQRs.
+    """
+    # A tenth of a unit update's typical value, for coordinates that nearly nobody moves.
+    floor = 0.1 / np.sqrt(updates.size)
+
+    def sums_of(rows: Matrix, q1: Matrix, median: Matrix, q3: Matrix) -> Matrix:
+        along, length = np.vecdot(rows, median), np.vecdot(median, median)
+        rows -= median
+        rows *= 1 / (q3 - q1 + floor)
+        squares = np.square(rows, out=rows)
+        peak = squares.max(axis=1)
+        np.minimum(squares, CLAMP**2, out=squares)
+        moments = squares.sum(axis=1), np.vecdot(squares, squares)
+        return np.stack(np.broadcast_arrays(peak, *moments, along, length))
+
+    def sums(_: slice, block: Matrix) -> Matrix:
+        inside, outside = np.split(block, [peers.sum()])
+        found = []
+        # Residuals from quartiles that one had no part in are larger, so an honest client that was
+        # once left out would never return. Each such client therefore takes the place of one peer.
+        if len(outside):
+            found.append(sums_of(outside, *quantiles_with(inside[1:], outside, *QUARTILES)))
+        return np.hstack([sums_of(inside, *quantiles(inside, *QUARTILES)), *found])
+
+    order = sorted(range(len(updates)), key=lambda row: (not peers[row], updates.ids[row]))
+    unit = updates.take(order).scaled(ratio(1, updates.norms[order]))
+    by_block = np.array(unit.each(sums))[:, :, np.argsort(order)]
+    peak, (_, second, fourth, along, length) = by_block[:, 0].max(axis=0), by_block.sum(axis=0)
+    # Residuals that are mere rounding count as none.
+    kurtosis = ratio(unit.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1)
+    return np.stack([np.log(np.maximum(peak, 1)) / 2, np.log(kurtosis), ratio(along, length**0.5)])

@@ -27,6 +27,9 @@ collect)
     attack=label-flip poison-rate=1.0 malicious-fraction=0.3
   collect "${text[@]}" test-samples=100 rounds=2 samples-per-client=450 \
     attack=label-flip poison-rate=0.3 malicious-fraction=0.2
+  collect "${text[@]}" test-samples=100 attack=none rounds=2 samples-per-client=370,380,390,410,420,430,440
+  # Once flippers are kept out, the model converges and their mark changes.
+  collect "${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3 'defense=multi-krum(f=3)'
   digits() { collect rounds=8 "$@"; }
   both='partition=iid,dirichlet(alpha=1.0)'
   digits clients=10 attack=none 'partition=iid,dirichlet(alpha=0.5)'
@@ -47,7 +50,7 @@ test)
   collect "${text[@]}" attack=none,label-flip poison-rate=0.3 seed=3,4,5
   collect "${text[@]}" attack=none 'partition=dirichlet(alpha=1.0)' seed=3,4,5
   collect "${images[@]}" attack=none seed=3
-  collect "${text[@]}" attack=none seed=26,27,28
+  collect "${text[@]}" attack=none seed=26,27,28,34,35,36
   collect "${text[@]}" attack=label-flip poison-rate=0.1 seed=29,30,31,32,33
   keep gate-test nodes.csv
   collect() { fedthorn detector collect "${text[@]}" rounds=5 "$@" --out runs/gate-paper; }
@@ -57,8 +60,7 @@ test)
   ;;
 gated)
   attacked=("${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3)
-  fedthorn compare "${attacked[@]}" gate=default seed=3,4,5 --out runs/gated
-  fedthorn compare "${attacked[@]}" seed=26,27,28 --out runs/gated
+  fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
   ;;
 distilbert)
   fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume

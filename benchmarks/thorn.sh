@@ -13,7 +13,7 @@ compare "${reference[@]}" seed=3 attack='dba,spa,neurotoxin,constrained,shrink,f
 compare "${reference[@]}" seed=3 attack=alie,min-max,label-flip defense=thorn,fedavg
 compare "${reference[@]}" seed=3 attack='cba,fence,fence(rho=1),shrink' defense=feddlad
 compare "${reference[@]}" seed=3 attack=cba,fence,shrink defense=median
-compare "${reference[@]}" seed=3 attack=mimic defense=thorn
+compare "${reference[@]}" seed=3 attack=mimic defense=thorn,feddlad
 # FedAvg diverges here, which is the result.
 compare "${reference[@]}" seed=3 attack=ipm defense=thorn,fedavg || true
 
@@ -27,7 +27,9 @@ compare examples/reference.toml dataset=mnist "data-dir=$2" seed=3 attack=cba de
 compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense=thorn,feddlad
 
 # Ablations.
-compare "${reference[@]}" seed=3 attack=fence defense='thorn(limit=none),thorn(memory=0)'
+compare "${reference[@]}" seed=3 attack=fence defense='thorn(tidy=0),thorn(memory=0)'
+compare "${reference[@]}" seed=3 attack=min-max defense='thorn(contrary=0)'
+compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense='thorn(spiky=0)'
 compare "${reference[@]}" seed=3 attack=cba defense='thorn(mu=none),thorn(momentum=0)'
 compare "${reference[@]}" seed=3 attack=spa defense='thorn(clip=none)'
 

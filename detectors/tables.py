@@ -69,7 +69,10 @@ class Table:
 
     def rows(self, names: Sequence[str] | None = None) -> Matrix:
         if missing := set(names or ()) - set(self.names):
-            raise InputError(f"The collection lacks the detector's feature '{min(missing)}'.")
+            raise InputError(
+                f"The collection lacks the detector's feature '{min(missing)}'. If an earlier "
+                "fedthorn made it, repeat its `detector collect` command: finished runs are kept."
+            )
         rows: Matrix = self.frame[list(names or self.names)].to_numpy(float)
         return rows
 

@@ -66,6 +66,12 @@ def comparison_headline(comparison: Comparison) -> list[str]:
         sentences.append(f"With {label}: {verdict}" if label else verdict[0].upper() + verdict[1:])
     if unfinished := sum(not run.completed for run in comparison.runs):
         sentences.append(f"{unfinished} of {len(comparison.runs)} runs did not finish.")
+    codes = {run.summary.get("versions", {}).get("code") for run in comparison.runs} - {None}
+    if len(codes) > 1:
+        sentences.append(
+            f"These runs were made by {len(codes)} versions of fedthorn, in which a defense may "
+            "differ. To repeat them all with this one, choose a new --out."
+        )
     return sentences
 
 

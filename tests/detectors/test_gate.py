@@ -61,12 +61,12 @@ def test_the_shipped_detector_excludes_a_node_on_a_model_it_never_saw(inner):
 
 def test_a_first_turn_counts_less_and_a_named_node_stays_out_until_cleared(monkeypatch):
     gate, named = AnomalyGate(FedAvg()), []
-    for number, own in enumerate([0.999, 0.9999, 0.7, 0.6, 0.4, 0.7], 1):
+    for number, own in enumerate([0.99, 0.9999, 0.7, 0.6, 0.4, 0.7], 1):
         monkeypatch.setattr(Linear, "predict", lambda *_, own=own: np.array([0] * 9 + [own]))
         gated(gate, MODELS, number=number)
         named.append(gate.reports[-1].gate.suspects == ("109",))
     assert named == [False, True, True, True, False, False]
-    assert gate.reports[0].gate.score == pytest.approx(999**0.5 / (1 + 999**0.5))
+    assert gate.reports[0].gate.score == pytest.approx(99**0.5 / (1 + 99**0.5))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -18,7 +18,7 @@ from fedthorn.detectors.classifiers import CLASSIFIERS
 from fedthorn.detectors.sketch import Sketch
 from fedthorn.detectors.statistics import layer_statistics, named_layers
 from fedthorn.detectors.tables import Table
-from fedthorn.detectors.training import Trainer, train_best
+from fedthorn.detectors.training import Trainer, _threshold, train_best
 from fedthorn.strategies.intake import Submission, admit
 from fedthorn.strategies.layout import Layout
 from tests.support import ROOT, network, run_here, trained
@@ -141,7 +141,17 @@ def test_the_best_is_kept_with_a_threshold_from_held_out_clean_rounds():
     alarms = [
         (r["score"] > detector.threshold).groupby(r["condition"]).sum() for r in (held_out, own)
     ]
-    assert max(counts.max() for counts in alarms) == 4
+    assert max(counts.max() for counts in alarms) == 3  # a tenth of 32 rounds
+
+
+@pytest.mark.parametrize(("allowed", "expected"), [(0, 0.9), (0.2, 0.9), (0.3, 0.2)])
+def test_the_threshold_counts_the_rounds_in_which_a_node_stays_named(allowed, expected):
+    """A first turn's 81:1 counts as 9:1, and would keep the node named for two more rounds."""
+    own = np.array([81 / 82, 0.51, 0.51, 0.2, *[0.1] * 6])
+    frame = pandas.DataFrame({"run": "a", "round": range(10), "poisoned": 0, "client": "0"})
+    table = Table("peer", [], frame, {"a": {"condition": "clean"}})
+    assert (table.at_gate(own, 0.89) > 0.89).sum() == 3
+    assert _threshold(table, own, allowed) == pytest.approx(expected)
 
 
 def test_figures_by_hand():
@@ -263,7 +273,7 @@ def test_the_shipped_detector_is_what_the_kept_tables_give():
     trainer = Trainer(table, shipped.classifier)
     again = trainer.export(trainer.fit_pipeline(np.arange(len(table.frame))))
     assert shipped.training["seeds"] == [0, 1, 2]
-    clean = table.rounds(shipped.scores(table.rows())).query("poisoned == 0")
-    allowed = clean.groupby("condition")["score"].quantile(1 - shipped.training["false_alarms"])
-    assert allowed.max() <= shipped.threshold + 1e-9
+    clean = table.rounds(evaluation.gate_scores(shipped, table)).query("poisoned == 0")
+    alarms = (clean["score"] > shipped.threshold + 1e-9).groupby(clean["condition"]).mean()
+    assert alarms.max() <= shipped.training["false_alarms"]
     np.testing.assert_allclose(again.scores(table.rows()), shipped.scores(table.rows()), atol=0.02)

@@ -155,6 +155,14 @@ def test_a_defense_counts_only_where_the_attack_works_on_fedavg(
     assert expected in comparison_headline(comparison(tmp_path, arguments, figures))[-1]
 
 
+def test_a_table_from_several_versions_of_the_code_says_so(tmp_path):
+    table = comparison(tmp_path, ["defense=median,thorn"], lambda _: (0.9, None))
+    for codes, expected in [("aa", False), ("ab", True)]:
+        for run, code in zip(table.runs, codes, strict=False):
+            run.summary["versions"] = {"code": code}
+        assert ("2 versions of fedthorn" in " ".join(comparison_headline(table))) == expected
+
+
 def test_an_attack_that_beats_only_a_defense_is_reported(tmp_path):
     def figures(config):
         return 0.8, 0.07 if config.defense == "fedavg" else 0.99

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import njit, types
-from numba.core.cgutils import get_or_insert_function
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -45,7 +44,7 @@ def _exchange(typing: Any, tile: Any, low: Any, high: Any) -> Any:
         values = [builder.load(place, align=4, typ=row) for place in places]
         for place, operation in zip(places, ("minnum", "maxnum"), strict=True):
             name = f"llvm.{operation}.v{LANES}f{tile.dtype.bitwidth}"
-            function = get_or_insert_function(builder.module, ir.FunctionType(row, [row] * 2), name)
+            function = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(row, [row] * 2))
             builder.store(builder.call(function, values, fastmath=("nnan",)), place, align=4)
 
     return types.void(tile, low, high), generate

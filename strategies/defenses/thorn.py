@@ -5,7 +5,7 @@ import numpy as np
 from pydantic import Field
 
 from fedthorn.specs import NonNegative, Positive
-from fedthorn.strategies.defense import Outcome, Round, State, by_weight, unjudged
+from fedthorn.strategies.defense import Outcome, Round, by_weight, unjudged
 from fedthorn.strategies.defenses.residuals import Mask, measures
 from fedthorn.strategies.geometry import fence, flipped, ratio
 from fedthorn.strategies.layout import Matrix, Vector
@@ -70,9 +70,11 @@ class Thorn:
             verdicts = unjudged(updates, "too few to compare, so each coordinate took the median")
         else:
             step, verdicts, metrics = self._average(updates, *self._judge(updates, state))
-        return Outcome(step, verdicts, state | with_momentum(step, self.momentum, state), metrics)
+        return Outcome(
+            step, verdicts, {**state, **with_momentum(step, self.momentum, state)}, metrics
+        )
 
-    def _judge(self, updates: Updates, state: State) -> tuple[Vector, Mask, list[str]]:
+    def _judge(self, updates: Updates, state: dict[str, Matrix]) -> tuple[Vector, Mask, list[str]]:
         """Scores, who is left out, and why. Adds this turn to each client's memory in `state`."""
         n = len(updates)
         if self.limit is None:

@@ -36,7 +36,7 @@ def round_time(data_dir: Path | None) -> None:
 
 
 def many_clients(data_dir: Path | None) -> None:
-    settings = ["clients=500", "fraction-train=1", "partition=iid", "rounds=5"]
+    settings = ["clients=500", "fraction-train=1", "partition=iid", "rounds=8"]
     peaks: dict[int, float] = {}
     with TemporaryDirectory() as out:
         run = psutil.Popen(_reference_run(data_dir, out, *settings), stdout=subprocess.DEVNULL)

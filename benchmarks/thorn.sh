@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every run behind docs/thorn.md: about 90 minutes on two cores. Started again, it keeps finished runs,
+# Every run behind docs/thorn.md: about two hours on two cores. Started again, it keeps finished runs,
 # also those of defenses.sh.
 # Usage: benchmarks/thorn.sh DATA_DIR MNIST_DIR
 set -euo pipefail
@@ -26,11 +26,17 @@ elsewhere source-class=4 target-class=2
 compare examples/reference.toml dataset=mnist "data-dir=$2" seed=3 attack=cba defense=thorn
 compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense=thorn,feddlad
 
+# What counts as attack success in a model that was never poisoned.
+compare "${reference[@]}" seed=3 attack=cba poison-rate=0 source-class=4 target-class=2 defense=fedavg
+compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba poison-rate=0 defense=fedavg
+
 # Ablations.
 compare "${reference[@]}" seed=3 attack=fence defense='thorn(tidy=0),thorn(memory=0)'
 compare "${reference[@]}" seed=3 attack=min-max defense='thorn(contrary=0)'
 compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense='thorn(spiky=0)'
-compare "${reference[@]}" seed=3 attack=cba defense='thorn(mu=none),thorn(momentum=0)'
+compare "${reference[@]}" seed=3 attack=cba defense='thorn(momentum=0)'
+compare "${reference[@]}" seed=3,4,5 attack=cba defense='thorn(mu=none)'
+compare "${reference[@]}" seed=1 attack=cba defense='thorn,thorn(mu=none)'
 compare "${reference[@]}" seed=3 attack=spa defense='thorn(clip=none)'
 
 python benchmarks/tables.py runs/defenses

@@ -1,4 +1,4 @@
-"""The two loops that NumPy cannot make fast. Both give exactly what NumPy would.
+"""The loops that NumPy cannot make fast. They give exactly what NumPy would.
 
 Importing this module and compiling it takes about a second. docs/speed.md compares the choices.
 """
@@ -66,6 +66,19 @@ def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
             rank = ranks[row]
             for lane in range(width):
                 found[row, first + lane] = tile[rank, lane]
+
+
+@njit(nogil=True)
+def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
+    """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
+    found = np.empty(extra.shape)
+    for row in range(extra.shape[0]):
+        for column in range(extra.shape[1]):
+            value, middle = extra[row, column], near[1, column]
+            below = min(max(value, near[0, column]), middle)
+            above = min(max(value, middle), near[2, column])
+            found[row, column] = below + fraction * (above - below) if fraction else below
+    return found
 
 
 @njit(nogil=True)

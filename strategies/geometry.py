@@ -1,6 +1,6 @@
 """Small pieces of maths that several defenses share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from math import ceil, floor
 
 import numpy as np
@@ -55,31 +55,32 @@ def ranked(block: Matrix, ranks: Iterable[int]) -> Matrix:
 
 def quantiles(block: Matrix, *levels: float) -> list[Vector]:
     """Each column's quantiles, with linear interpolation, from one sort."""
-    places, ranks = _places(len(block), levels)
-    return _interpolated(dict(zip(ranks, ranked(block, ranks), strict=True)), places)
-
-
-def quantiles_with(block: Matrix, extra: Matrix, *levels: float) -> list[Matrix]:
-    """The quantiles that the block would have with one more row, for each row of `extra`."""
-    places, ranks = _places(len(block) + 1, levels)
-    near = sorted({at for rank in ranks for at in (rank - 1, rank) if 0 <= at < len(block)})
-    rows = dict(zip(near, ranked(block, near), strict=True))
-    inserted = {r: np.clip(extra, rows.get(r - 1, -np.inf), rows.get(r, np.inf)) for r in ranks}
-    return _interpolated(inserted, places)
-
-
-def _places(rows: int, levels: Iterable[float]) -> tuple[list[float], list[int]]:
-    """Where quantiles lie among sorted rows, and the whole ranks on either side."""
-    places = [level * (rows - 1) for level in levels]
-    return places, sorted({nearest(place) for place in places for nearest in (floor, ceil)})
-
-
-def _interpolated(by_rank: Mapping[int, Matrix], places: Iterable[float]) -> list[Matrix]:
-    found = []
+    places = [level * (len(block) - 1) for level in levels]
+    ranks = sorted({nearest(place) for place in places for nearest in (floor, ceil)})
+    by_rank, found = dict(zip(ranks, ranked(block, ranks), strict=True)), []
     for place in places:
         below, fraction = by_rank[floor(place)], place % 1
         found.append(below + fraction * (by_rank[ceil(place)] - below) if fraction else below)
     return found
+
+
+def quantiles_with(block: Matrix, extra: Matrix, *levels: float) -> list[Matrix]:
+    """The quantiles that the block would have with one more row, for each row of `extra`."""
+    from fedthorn.strategies.compiled import quantile_with
+
+    places = [level * len(block) for level in levels]
+    near = [range(floor(place) - 1, floor(place) + 2) for place in places]
+    known = sorted({rank for ranks in near for rank in ranks if 0 <= rank < len(block)})
+    rows, beyond = (
+        dict(zip(known, ranked(block, known), strict=True)),
+        np.full(block.shape[1], np.inf),
+    )
+    return [
+        quantile_with(
+            extra, np.stack([rows.get(r, -beyond if r < 0 else beyond) for r in ranks]), place % 1
+        )
+        for place, ranks in zip(places, near, strict=True)
+    ]
 
 
 def fence(block: Matrix, mu: float) -> tuple[Vector, Vector]:

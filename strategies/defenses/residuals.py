@@ -33,12 +33,13 @@ def measures(updates: Updates, peers: Mask) -> Matrix:
 
     def sums(_: slice, block: Matrix) -> Matrix:
         inside, outside = np.split(block, [peers.sum()])
-        found = []
+        if not len(outside):
+            return sums_of(inside, *quantiles(inside, *QUARTILES))
         # Residuals from quartiles that one had no part in are larger, so an honest client that was
         # once left out would never return. Each such client therefore takes the place of one peer.
-        if len(outside):
-            found.append(sums_of(outside, *quantiles_with(inside[1:], outside, *QUARTILES)))
-        return np.hstack([sums_of(inside, *quantiles(inside, *QUARTILES)), *found])
+        found = quantiles_with(inside[1:], np.vstack([inside[:1], outside]), *QUARTILES)
+        shared, own = (rows[0] for rows in found), (rows[1:] for rows in found)
+        return np.hstack([sums_of(inside, *shared), sums_of(outside, *own)])
 
     order = sorted(range(len(updates)), key=lambda row: (not peers[row], updates.ids[row]))
     unit = updates.take(order).scaled(ratio(1, updates.norms[order]))

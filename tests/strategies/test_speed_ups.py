@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from fedthorn import AnomalyGate, FedDLAD, RobustStrategy, aggregate
 from fedthorn.strategies.compiled import ranked_by_network
 from fedthorn.strategies.defenses.feddlad import outlier_factors
-from fedthorn.strategies.geometry import NETWORK_ROWS
+from fedthorn.strategies.geometry import NETWORK_ROWS, quantiles_with
 from fedthorn.strategies.intake import Submission, admit
 from fedthorn.strategies.layout import Layout
 from fedthorn.strategies.updates import Updates
@@ -39,6 +39,14 @@ def test_the_network_sorts_every_column_of_zeros_and_ones(rows):
     """By the zero-one principle, it then sorts anything."""
     block = (np.arange(2**rows) >> np.arange(rows)[:, None] & 1).astype(float)
     np.testing.assert_array_equal(ranked_by_network(block, tuple(range(rows))), np.sort(block, 0))
+
+
+@given(st.integers(1, 12), st.integers(0, 1000))
+def test_quantiles_with_one_more_row_are_numpys(rows, seed):
+    rng, levels = np.random.default_rng(seed), (0, 0.25, 0.5, 0.75, 1)
+    block, extra = rng.normal(size=(rows, 9)).round(1), rng.normal(size=(3, 9)).round(1)
+    expected = np.stack([np.quantile([*block, row], levels, axis=0) for row in extra], axis=1)
+    np.testing.assert_allclose(quantiles_with(block, extra, *levels), expected, atol=1e-12)
 
 
 @pytest.fixture(scope="module")

@@ -131,7 +131,7 @@ def _beyond(scores: Vector, limit: float) -> Mask:
 def _reason(suspicion: Vector, rejected: bool, limit: float) -> str:
     score = suspicion.max()
     if score <= limit:
-        return f"its score of {score:.1f} is within the limit of {limit:g}"
+        return f"its score of {score:.2f} is within the limit of {limit:g}"
     signs = " and ".join(SIGNS[at].finding for at in np.flatnonzero(suspicion > limit))
-    reason = f"its updates are {signs} than its peers': {score:.1f} is over the limit of {limit:g}"
+    reason = f"its updates are {signs} than its peers': {score:.2f} is over the limit of {limit:g}"
     return reason if rejected else f"{reason}, but a majority is always kept"

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedthorn.strategies.layout import Matrix, Vector
 
-NETWORK_ROWS = 2048  # a sorting network loses to NumPy on longer columns
+NETWORK_ROWS = 2048  # for longer columns, a sorting network's plan grows too large
 COMPILED_VALUES = 1 << 17  # a smaller block is not worth a compiler's start
 
 

@@ -130,7 +130,6 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
     settings = [
         f"dataset={data['a']}",
         "model=mine:build",
-        "defense=feddlad",
         "image-size=8",
         "defense=foolsgold",
         "round-timeout=60",

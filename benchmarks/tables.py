@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas
 
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 
 KEYS = [
     "dataset",

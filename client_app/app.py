@@ -7,10 +7,10 @@ from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, Record
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
-from fedthorn import environment
 from fedthorn.client_app.assignment import assignment, is_simulated, site_of
-from fedthorn.sources import code_digest
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.launch import environment
+from fedthorn.launch.sources import code_digest
+from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.own_data import UnusableDataError, own_labels
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from flwr.app import Context, Message
 
-from fedthorn import plugins
-from fedthorn.config import Config
-from fedthorn.order import Order
-from fedthorn.site import Site
+from fedthorn.client_app.instructions import Instructions
+from fedthorn.config import plugins
+from fedthorn.config.schema import Config
+from fedthorn.config.site import Site
 from fedthorn.tasks.catalog import AT_SITES, default_data_dir
 from fedthorn.tasks.data import Data, prepare
 from fedthorn.tasks.own_data import UnusableDataError, own_data
@@ -37,7 +37,7 @@ def site_of(context: Context) -> Site:
 
 
 def assignment(message: Message, context: Context) -> Assignment:
-    order = Order.read(message.content)
+    order = Instructions.read(message.content)
     config = order.config
     if is_simulated(context):
         plugins.look_in(config.plugin_dir)

@@ -9,8 +9,9 @@ import torch
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.roles import attacking, attendance, coalition, scenario_of
-from fedthorn.seeds import stream
-from fedthorn.strategies.layout import Model, Vector
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner, make_learner, steps_per_epoch

@@ -18,16 +18,16 @@ from fedthorn.detectors.screening import screen
 from fedthorn.detectors.storage import Detector, load_detector
 from fedthorn.errors import InputError
 from fedthorn.strategies.aggregation import Aggregate, defend, kept, ready_defense
-from fedthorn.strategies.checked import Aggregated, CheckedStrategy, OnRound
-from fedthorn.strategies.defense import Defense, State
+from fedthorn.strategies.core.defense import Defense, State
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.validation import Intake
+from fedthorn.strategies.core.verdicts import GateReport, RoundReport, Status, Verdict
 from fedthorn.strategies.defenses.feddlad import FedDLAD
-from fedthorn.strategies.inbox import Inbox, registered_names
-from fedthorn.strategies.intake import Intake
-from fedthorn.strategies.layout import Layout
-from fedthorn.strategies.metrics import clean_metrics
-from fedthorn.strategies.robust import RobustStrategy
-from fedthorn.strategies.verdicts import GateReport, RoundReport, Status, Verdict
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.strategies.flower.checked import Aggregated, CheckedStrategy, OnRound
+from fedthorn.strategies.flower.metrics import clean_metrics
+from fedthorn.strategies.flower.replies import Inbox, registered_names
+from fedthorn.strategies.flower.robust import RobustStrategy
+from fedthorn.strategies.flower.wire import decode, encode
 
 T = TypeVar("T")
 

@@ -8,14 +8,14 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, Re
 from flwr.serverapp.strategy import Strategy
 
 from fedthorn.strategies.aggregation import Aggregate, by_client_order, kept
-from fedthorn.strategies.inbox import Inbox
-from fedthorn.strategies.intake import Intake, InvalidReplyError, valid_model
-from fedthorn.strategies.layout import Model
-from fedthorn.strategies.merge import keep_positive, median_array
-from fedthorn.strategies.metrics import clean_metrics
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import RoundReport, Status, Verdict
-from fedthorn.strategies.wire import decode
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.merge import keep_positive, median_array
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.validation import Intake, InvalidReplyError, valid_model
+from fedthorn.strategies.core.verdicts import RoundReport, Status, Verdict
+from fedthorn.strategies.flower.metrics import clean_metrics
+from fedthorn.strategies.flower.replies import Inbox
+from fedthorn.strategies.flower.wire import decode
 
 
 def hand_over(

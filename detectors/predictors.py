@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fedthorn.strategies.layout import Matrix, Vector
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
 
 class Data(BaseModel):

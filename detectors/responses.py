@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedthorn.specs import build
-from fedthorn.strategies.defense import Defense
+from fedthorn.config.specs import build
+from fedthorn.strategies.core.defense import Defense
 from fedthorn.strategies.defenses import DEFENSES, make_defense
 
 

@@ -4,14 +4,14 @@ import time
 
 import numpy as np
 
-from fedthorn.detectors import peer
-from fedthorn.detectors.sketch import Sketch
-from fedthorn.detectors.standing import Standing
-from fedthorn.detectors.statistics import layer_statistics
+from fedthorn.detectors.features import peer
+from fedthorn.detectors.features.sketch import Sketch
+from fedthorn.detectors.features.statistics import layer_statistics
+from fedthorn.detectors.node_score import Standing
 from fedthorn.detectors.storage import Detector
-from fedthorn.strategies.defense import State
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import GateReport
+from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import GateReport
 
 
 def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateReport, State]:

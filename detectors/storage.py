@@ -7,12 +7,13 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
-from fedthorn.detectors import peer
+from fedthorn.detectors.features import peer
+from fedthorn.detectors.features.statistics import feature_names, layer_sizes
 from fedthorn.detectors.predictors import Data, Predictor
-from fedthorn.detectors.statistics import feature_names, layer_sizes
 from fedthorn.errors import InputError, printable
-from fedthorn.files import write_text
-from fedthorn.strategies.layout import Layout, Matrix, Vector
+from fedthorn.runs.files import write_text
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
 FORMAT = 1
 MAX_FILE_BYTES = 100 << 20

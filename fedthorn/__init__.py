@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from fedthorn.errors import InputError as InputError
     from fedthorn.strategies.aggregation import aggregate as aggregate
     from fedthorn.strategies.conformance import check_defense as check_defense
-    from fedthorn.strategies.defense import Outcome as Outcome
-    from fedthorn.strategies.defense import Round as Round
-    from fedthorn.strategies.robust import FedDLAD as FedDLAD
-    from fedthorn.strategies.robust import RobustStrategy as RobustStrategy
-    from fedthorn.strategies.robust import Thorn as Thorn
-    from fedthorn.strategies.updates import Updates as Updates
-    from fedthorn.strategies.verdicts import RoundReport as RoundReport
-    from fedthorn.strategies.verdicts import Status as Status
-    from fedthorn.strategies.verdicts import Verdict as Verdict
+    from fedthorn.strategies.core.defense import Outcome as Outcome
+    from fedthorn.strategies.core.defense import Round as Round
+    from fedthorn.strategies.core.updates import Updates as Updates
+    from fedthorn.strategies.core.verdicts import RoundReport as RoundReport
+    from fedthorn.strategies.core.verdicts import Status as Status
+    from fedthorn.strategies.core.verdicts import Verdict as Verdict
+    from fedthorn.strategies.flower.robust import FedDLAD as FedDLAD
+    from fedthorn.strategies.flower.robust import RobustStrategy as RobustStrategy
+    from fedthorn.strategies.flower.robust import Thorn as Thorn
     from fedthorn.tasks.examples import Examples as Examples
 
 # Loaded on first use, so that the command line does not wait for Flower's import.
@@ -35,16 +35,16 @@ _HOMES = {
     "Attack": "attacks.attack",
     "AttackContext": "attacks.attack",
     "Examples": "tasks.examples",
-    "FedDLAD": "strategies.robust",
+    "FedDLAD": "strategies.flower.robust",
     "InputError": "errors",
-    "Outcome": "strategies.defense",
-    "RobustStrategy": "strategies.robust",
-    "Round": "strategies.defense",
-    "RoundReport": "strategies.verdicts",
-    "Status": "strategies.verdicts",
-    "Thorn": "strategies.robust",
-    "Updates": "strategies.updates",
-    "Verdict": "strategies.verdicts",
+    "Outcome": "strategies.core.defense",
+    "RobustStrategy": "strategies.flower.robust",
+    "Round": "strategies.core.defense",
+    "RoundReport": "strategies.core.verdicts",
+    "Status": "strategies.core.verdicts",
+    "Thorn": "strategies.flower.robust",
+    "Updates": "strategies.core.updates",
+    "Verdict": "strategies.core.verdicts",
     "aggregate": "strategies.aggregation",
     "check_defense": "strategies.conformance",
     "load_detector": "detectors.storage",

@@ -9,15 +9,15 @@ from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
 from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
-from fedthorn import environment
+from fedthorn.config.settings import read_toml, without_auto
 from fedthorn.errors import InputError, RunError
-from fedthorn.preflight import preflight
-from fedthorn.reporting.run_folder import RunFolder, exclusively, fresh_path
-from fedthorn.resolve import resolve
-from fedthorn.server_app.deployed import Deployed, online_sites
+from fedthorn.launch import environment
+from fedthorn.launch.preflight import preflight
+from fedthorn.launch.resolve import resolve
+from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
+from fedthorn.server_app.engines.deployed import Deployed, online_sites
+from fedthorn.server_app.engines.simulated import Simulated, find_partitions
 from fedthorn.server_app.experiment import MakeClients, run_experiment
-from fedthorn.server_app.simulated import Simulated, find_partitions
-from fedthorn.settings import read_toml, without_auto
 
 environment.keep_local()
 

@@ -12,26 +12,26 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 import fedthorn
-from fedthorn import plugins
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import scenario_of
-from fedthorn.config import Config
+from fedthorn.config import plugins
+from fedthorn.config.schema import Config
+from fedthorn.detectors.features.sketch import Sketch
+from fedthorn.detectors.features.statistics import layer_statistics
 from fedthorn.detectors.gate import AnomalyGate
-from fedthorn.detectors.sketch import Sketch
-from fedthorn.detectors.statistics import layer_statistics
 from fedthorn.errors import InputError, RunError
-from fedthorn.reporting.run_folder import Record, RunFolder
+from fedthorn.launch.sources import code_digest
 from fedthorn.reporting.samples import save_samples
 from fedthorn.reporting.scoring import summarise
-from fedthorn.server_app.checkpoint import Checkpoint, load_checkpoint, save_arrays, save_checkpoint
-from fedthorn.server_app.clients import Clients
+from fedthorn.runs.checkpoints import Checkpoint, load_checkpoint, save_arrays, save_checkpoint
+from fedthorn.runs.folder import Record, RunFolder
+from fedthorn.server_app.engines.clients import Clients
 from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.server_app.strategy import ScheduledStrategy
-from fedthorn.sources import code_digest
 from fedthorn.strategies.aggregation import kept
-from fedthorn.strategies.intake import Intake
-from fedthorn.strategies.verdicts import RoundReport, Verdict
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.strategies.core.validation import Intake
+from fedthorn.strategies.core.verdicts import RoundReport, Verdict
+from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.evaluation import UNMEASURED, Evaluator
 from fedthorn.tasks.learner import make_learner
 

@@ -5,8 +5,8 @@ from statistics import median
 
 from flwr.app import Message
 
-from fedthorn.reporting.run_folder import Record
-from fedthorn.strategies.intake import finite_number
+from fedthorn.runs.folder import Record
+from fedthorn.strategies.core.validation import finite_number
 from fedthorn.tasks.evaluation import UNMEASURED
 
 # With fewer reports, one lie moves the median as far as it likes.

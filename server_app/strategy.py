@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedthorn.config import Config
-from fedthorn.schedule import sampled
-from fedthorn.seeds import stream
-from fedthorn.server_app.clients import Clients
-from fedthorn.strategies.layout import Model
-from fedthorn.strategies.robust import RobustStrategy
+from fedthorn.config.schema import Config
+from fedthorn.server_app.engines.clients import Clients
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.flower.robust import RobustStrategy
+from fedthorn.strategies.numerics.sampling import sampled
+from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.learner import Learner
 
 

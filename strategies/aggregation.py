@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError, RunError
-from fedthorn.seeds import stream
-from fedthorn.strategies.defense import (
+from fedthorn.strategies.core.defense import (
     Defense,
     Outcome,
     Round,
@@ -17,9 +16,10 @@ from fedthorn.strategies.defense import (
     check_replies,
     root_samples,
 )
-from fedthorn.strategies.defenses import make_defense
-from fedthorn.strategies.defenses.fedavg import FedAvg
-from fedthorn.strategies.intake import (
+from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.strategies.core.merge import merged_model
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.validation import (
     Intake,
     InvalidReplyError,
     Submission,
@@ -29,10 +29,11 @@ from fedthorn.strategies.intake import (
     read_only,
     valid_model,
 )
-from fedthorn.strategies.layout import Layout, Model, Vector
-from fedthorn.strategies.merge import merged_model
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import RoundReport, Status, Verdict, client_order
+from fedthorn.strategies.core.verdicts import RoundReport, Status, Verdict, client_order
+from fedthorn.strategies.defenses import make_defense
+from fedthorn.strategies.defenses.fedavg import FedAvg
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.seeds import stream
 
 ServerUpdate = Callable[[Model], Model]
 

@@ -8,10 +8,10 @@ import safetensors.numpy
 
 from fedthorn.errors import InputError
 from fedthorn.strategies.aggregation import Aggregate, defend
-from fedthorn.strategies.defense import Defense, State, check_replies
+from fedthorn.strategies.core.defense import Defense, State, check_replies
+from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses import make_defense
-from fedthorn.strategies.intake import Submission, admit
-from fedthorn.strategies.layout import Layout, Model
 
 _SHAPES = {"conv.weight": (4, 1, 3, 3), "conv.bias": (4,), "out.weight": (3, 16), "out.bias": (3,)}
 _CLIENTS = 13

@@ -10,11 +10,11 @@ import numpy as np
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 
 from fedthorn.client_app.app import app as client_app
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.resolve import resolve
+from fedthorn.launch.resolve import resolve
+from fedthorn.runs.folder import RunFolder
+from fedthorn.server_app.engines.simulated import Simulated
 from fedthorn.server_app.experiment import run_experiment
-from fedthorn.server_app.simulated import Simulated
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.strategies.flower.wire import decode, encode
 
 ROOT = Path(__file__).parent.parent
 SMALL_BERT = "hf:google/bert_uncased_L-2_H-128_A-2"

@@ -11,7 +11,7 @@ from flwr.app import Error
 
 from fedthorn import InputError
 from fedthorn.errors import RunError
-from fedthorn.server_app import checkpoint
+from fedthorn.runs import checkpoints as checkpoint
 from fedthorn.strategies.defenses import DEFENSES
 from tests.support import config, model_bytes, run_here
 

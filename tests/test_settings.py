@@ -9,11 +9,11 @@ from packaging.requirements import Requirement
 
 from fedthorn import InputError
 from fedthorn.cli.main import main
-from fedthorn.config import KEYS, Config
-from fedthorn.plan import _name, combinations, make_plan
-from fedthorn.resolve import resolve
-from fedthorn.settings import read_arguments
-from fedthorn.specs import Spec
+from fedthorn.config.schema import KEYS, Config
+from fedthorn.config.settings import read_arguments
+from fedthorn.config.specs import Spec
+from fedthorn.launch.plan import _name, combinations, make_plan
+from fedthorn.launch.resolve import resolve
 from tests.support import ROOT, config, write_reviews
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -92,7 +92,7 @@ def test_out_never_overwrites(fedthorn, tmp_path, command, name):
 def test_a_mistake_is_found_without_the_slow_imports():
     code = (
         "import sys, fedthorn.cli.main, fedthorn.cli.run, fedthorn.cli.compare;"
-        "fedthorn.resolve.resolve({'attack': 'cba', 'defense': 'snowball'});"
+        "fedthorn.launch.resolve.resolve({'attack': 'cba', 'defense': 'snowball'});"
         "print({'torch', 'flwr', 'sklearn', 'datasets', 'matplotlib', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

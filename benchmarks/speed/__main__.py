@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.speed import aggregation, release, sorting, whole_runs
-from fedthorn.strategies.parallel import cores
+from fedthorn.strategies.numerics.threads import cores
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from benchmarks.speed.measuring import megabytes, print_table, reset_peak, secon
 from benchmarks.speed.replies import Federation, distilbert, stack_of_layers
 from fedthorn import AnomalyGate, RobustStrategy
 from fedthorn.strategies.defenses.feddlad import outlier_factors
-from fedthorn.strategies.wire import decode
+from fedthorn.strategies.flower.wire import decode
 
 CASES = {
     "25x106k": (25, stack_of_layers(106_000)),

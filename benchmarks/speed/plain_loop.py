@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from benchmarks.speed.measuring import seconds
-from fedthorn.config import Config
-from fedthorn.schedule import sampled
-from fedthorn.strategies.layout import Model
-from fedthorn.strategies.parallel import cores
+from fedthorn.config.schema import Config
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.numerics.sampling import sampled
+from fedthorn.strategies.numerics.threads import cores
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import make_learner, steps_per_epoch
 

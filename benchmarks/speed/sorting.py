@@ -27,7 +27,7 @@ def torch_sort() -> Rank:
 
 
 def numba_network() -> Rank:
-    from fedthorn.strategies.compiled import ranked_by_network
+    from fedthorn.strategies.numerics.compiled import ranked_by_network
 
     return lambda block: ranked_by_network(block, QUARTILES)
 
@@ -44,7 +44,7 @@ def torch_network() -> Rank:
 
 
 def _network_in(library: Any, convert: Callable[[Any], Any]) -> Rank:
-    from fedthorn.strategies.exchanges import exchanges
+    from fedthorn.strategies.numerics.sorting_network import exchanges
 
     pairs = exchanges(CLIENTS, QUARTILES).tolist()
 

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from benchmarks.speed.measuring import print_table, seconds
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 
 FEDTHORN = [sys.executable, "-m", "fedthorn"]
 REFERENCE = Path(__file__).parents[2] / "examples/reference.toml"

@@ -15,8 +15,8 @@ from fedthorn.attacks.min_max import MinMax
 from fedthorn.attacks.neurotoxin import Neurotoxin
 from fedthorn.attacks.shrink import Shrink
 from fedthorn.attacks.spa import Spa
+from fedthorn.config.specs import build
 from fedthorn.errors import InputError
-from fedthorn.specs import build
 
 ATTACKS: dict[str, Callable[..., Attack]] = {
     "none": Honest,

@@ -3,8 +3,8 @@ from statistics import NormalDist
 from typing import ClassVar
 
 from fedthorn.attacks.attack import Attack, AttackContext
-from fedthorn.specs import Positive
-from fedthorn.strategies.layout import Vector
+from fedthorn.config.specs import Positive
+from fedthorn.strategies.numerics.arrays import Vector
 
 
 @dataclass(frozen=True, kw_only=True)

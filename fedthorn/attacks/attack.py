@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
+from fedthorn.config.specs import Count
 from fedthorn.errors import InputError
-from fedthorn.specs import Count
-from fedthorn.strategies.layout import Matrix, Vector
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.tasks.examples import Examples
 
 if TYPE_CHECKING:

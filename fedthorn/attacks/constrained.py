@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.cba import Cba
 from fedthorn.attacks.parameters import paired
-from fedthorn.specs import Share
+from fedthorn.config.specs import Share
 
 if TYPE_CHECKING:
     from torch import Tensor

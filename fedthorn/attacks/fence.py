@@ -5,9 +5,9 @@ import numpy as np
 
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.cba import Cba
-from fedthorn.specs import NonNegative, Positive
-from fedthorn.strategies.geometry import clip_factors, quantiles
-from fedthorn.strategies.layout import Vector
+from fedthorn.config.specs import NonNegative, Positive
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.geometry import clip_factors, quantiles
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
 from fedthorn.attacks.attack import Attack, AttackContext
-from fedthorn.specs import Positive
-from fedthorn.strategies.layout import Vector
+from fedthorn.config.specs import Positive
+from fedthorn.strategies.numerics.arrays import Vector
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from fedthorn.attacks.attack import Attack, AttackContext
-from fedthorn.strategies.geometry import ratio
-from fedthorn.strategies.layout import Vector
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.geometry import ratio
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from pydantic import Field
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.cba import Cba
 from fedthorn.attacks.parameters import paired
-from fedthorn.strategies.layout import Vector
+from fedthorn.strategies.numerics.arrays import Vector
 
 if TYPE_CHECKING:
     from torch.nn import Module

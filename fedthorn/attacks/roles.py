@@ -4,10 +4,10 @@ from functools import partial
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import Scenario
-from fedthorn.config import Config
-from fedthorn.schedule import sampled
-from fedthorn.seeds import stream
-from fedthorn.specs import Spec
+from fedthorn.config.schema import Config
+from fedthorn.config.specs import Spec
+from fedthorn.strategies.numerics.sampling import sampled
+from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import is_text
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.pretrained import word_tokens

@@ -2,8 +2,8 @@ from dataclasses import dataclass
 
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.cba import Cba
-from fedthorn.specs import NonNegative
-from fedthorn.strategies.layout import Vector
+from fedthorn.config.specs import NonNegative
+from fedthorn.strategies.numerics.arrays import Vector
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ import numpy as np
 
 from fedthorn.attacks.attack import AttackContext, Attendance
 from fedthorn.attacks.cba import Cba
-from fedthorn.specs import Count, Positive
-from fedthorn.strategies.geometry import clip_factors
-from fedthorn.strategies.layout import Vector
+from fedthorn.config.specs import Count, Positive
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.geometry import clip_factors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from rich.table import Table
 
 from fedthorn.cli.progress import console, run_with_progress
 from fedthorn.errors import RunError
-from fedthorn.plan import Plan, combinations, make_plan
-from fedthorn.preflight import preflight
+from fedthorn.launch.plan import Plan, combinations, make_plan
+from fedthorn.launch.preflight import preflight
 from fedthorn.reporting.comparison import Comparison, check_usable, write_index
-from fedthorn.reporting.run_folder import RunFolder, exclusively, fresh_path
+from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 
 
 def compare_all(arguments: Sequence[str], out: Path | None) -> None:

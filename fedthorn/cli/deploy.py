@@ -100,8 +100,8 @@ def site(
     settings: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
 ) -> None:
     """Run one site. Example: fedthorn deploy site clinic data=scans device=cuda"""
+    from fedthorn.config.settings import read_arguments
     from fedthorn.deploy.node import read_site, run_site
-    from fedthorn.settings import read_arguments
 
     from_file, typed = read_arguments(settings or [])
     if from_file:

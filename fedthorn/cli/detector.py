@@ -34,7 +34,7 @@ def collect(
     Settings work as in compare. By default, a tenth of the nodes flip 30% of their labels.
     """
     from fedthorn.cli.compare import check_completed, run_plan
-    from fedthorn.collection import plan_collection, write_tables
+    from fedthorn.launch.collection import plan_collection, write_tables
     from fedthorn.reporting.comparison import Comparison
 
     run_plan(plan_collection(settings or [], runs), out, "collection")
@@ -59,13 +59,13 @@ def train(
     """Try each classifier on held-out runs, and save the best as JSON."""
     if out.is_dir() or (out.exists() and not force):
         raise InputError(f"{out} exists. Choose another --out, or add --force to replace a file.")
-    from fedthorn.detectors.tables import FILES, Table
+    from fedthorn.detectors.training.tables import FILES, Table
 
     if features not in FILES:
         raise unknown("feature set", features, FILES)
     table = Table.read(collections, features)
-    from fedthorn.detectors.classifiers import CLASSIFIERS
-    from fedthorn.detectors.training import train_best
+    from fedthorn.detectors.training.classifiers import CLASSIFIERS
+    from fedthorn.detectors.training.fitting import train_best
 
     aucs = []
 
@@ -101,8 +101,8 @@ def evaluate(
     round, beside a control with shuffled run labels.
     """
     from fedthorn.cli import detector_tables
-    from fedthorn.detectors.classifiers import CLASSIFIERS
-    from fedthorn.detectors.tables import FILES
+    from fedthorn.detectors.training.classifiers import CLASSIFIERS
+    from fedthorn.detectors.training.tables import FILES
 
     if detector:
         detector_tables.print_held_out(detector, collections, seed)

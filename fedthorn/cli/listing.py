@@ -7,9 +7,9 @@ from rich.table import Table
 
 from fedthorn.attacks import ATTACKS
 from fedthorn.cli.progress import console
-from fedthorn.config import KEYS
+from fedthorn.config.schema import KEYS
+from fedthorn.config.specs import describe
 from fedthorn.detectors.responses import RESPONSES
-from fedthorn.specs import describe
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.tasks.catalog import AT_SITES, DATASETS, IMAGE_MODELS, TEXT_MODELS
 from fedthorn.tasks.partitions import PARTITIONS

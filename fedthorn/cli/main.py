@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 import fedthorn
-from fedthorn import environment
 from fedthorn.cli import deploy, detector
 from fedthorn.cli.arguments import Settings
 from fedthorn.errors import InputError, RunError
+from fedthorn.launch import environment
 
 app = typer.Typer(
     help=fedthorn.__doc__,

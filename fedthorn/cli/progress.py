@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.launch.simulation import simulate
 from fedthorn.launch.watching import Runner
-from fedthorn.reporting.run_folder import Record, RunFolder
+from fedthorn.runs.folder import Record, RunFolder
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedthorn.config.settings import read_arguments, read_toml
 from fedthorn.errors import InputError, RunError
+from fedthorn.launch.preflight import preflight
+from fedthorn.launch.resolve import resolve
 from fedthorn.launch.simulation import simulate
 from fedthorn.launch.watching import Runner
-from fedthorn.preflight import preflight
-from fedthorn.reporting.run_folder import RunFolder, exclusively, fresh_path
-from fedthorn.resolve import resolve
-from fedthorn.settings import read_arguments, read_toml
+from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 
 
 def run_one(

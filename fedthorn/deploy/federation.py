@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedthorn.deploy import keys
 from fedthorn.errors import InputError, printable, unknown
-from fedthorn.files import write_text
+from fedthorn.runs.files import write_text
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 

@@ -9,13 +9,13 @@ from typing import NoReturn
 import tomli_w
 
 from fedthorn.attacks import make_attack
+from fedthorn.config.plugins import look_in
+from fedthorn.config.settings import read_toml
+from fedthorn.config.site import Site
 from fedthorn.deploy.admission import UnreachableError, ask_admission
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.processes import free_port, kept, program, scratch_folder
-from fedthorn.plugins import look_in
-from fedthorn.reporting.run_folder import exclusively
-from fedthorn.settings import read_toml
-from fedthorn.site import Site
+from fedthorn.runs.folder import exclusively
 from fedthorn.tasks.own_data import own_labels
 
 RETRY_SECONDS = 3

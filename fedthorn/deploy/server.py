@@ -13,7 +13,7 @@ from fedthorn.deploy.federation import Federation
 from fedthorn.deploy.proxy import caddy, run_proxy
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.processes import Kept, kept, program
-from fedthorn.reporting.run_folder import exclusively
+from fedthorn.runs.folder import exclusively
 
 Say = Callable[[str], object]
 

@@ -11,14 +11,14 @@ from flwr.cli.flower_config import read_flower_config
 from flwr.proto.control_pb2 import StopRunRequest
 from flwr.supercore.control import ControlHttpClient
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
+from fedthorn.config.specs import is_plugin
 from fedthorn.deploy.control import control, registered
 from fedthorn.errors import InputError, RunError, unknown
 from fedthorn.launch.bundle import write_app
 from fedthorn.launch.processes import kept, program, scratch_folder
 from fedthorn.launch.watching import Watch, follow
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.specs import is_plugin
+from fedthorn.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

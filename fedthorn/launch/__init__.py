@@ -1,1 +1,1 @@
-"""Starting and ending Flower's own processes for a local simulation."""
+"""From settings to checked runs, and starting and ending the processes that train them."""

@@ -8,8 +8,8 @@ from pathlib import Path
 import tomli_w
 
 import fedthorn
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.sources import source_files
+from fedthorn.launch.sources import source_files
+from fedthorn.runs.folder import RunFolder
 
 
 def write_app(scratch: Path, runs: Sequence[RunFolder], modules: Sequence[Path] = ()) -> Path:

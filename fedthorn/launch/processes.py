@@ -15,9 +15,8 @@ from typing import IO
 
 import psutil
 
-from fedthorn import environment
 from fedthorn.errors import InputError
-from fedthorn.launch import keeper
+from fedthorn.launch import environment, keeper
 
 # Ray's socket paths must fit in about 100 bytes, and take 70 of them.
 _LONGEST_TEMP_PATH = 20

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.launch.bundle import write_app
 from fedthorn.launch.keeper import is_alive
 from fedthorn.launch.processes import Kept, free_port, kept, program, scratch_folder
 from fedthorn.launch.watching import Watch, follow
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.strategies.parallel import cores
+from fedthorn.runs.folder import RunFolder
+from fedthorn.strategies.numerics.threads import cores
 from fedthorn.tasks.catalog import is_text
 
 WORKERS_PER_GPU = 4

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fedthorn.errors import printable
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 
 # How long a failed run's traceback may take to reach the log.
 LOG_DELAY_SECONDS = 10

@@ -10,11 +10,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Self
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.errors import InputError
-from fedthorn.files import write_text
-from fedthorn.reporting.run_folder import FREE_ON_RESUME, Record, RunFolder
 from fedthorn.reporting.scoring import overall_score
+from fedthorn.runs.files import write_text
+from fedthorn.runs.folder import FREE_ON_RESUME, Record, RunFolder
 
 FORMAT = 1
 INDEX = "comparison.json"

@@ -5,11 +5,11 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedthorn.errors import InputError
-from fedthorn.files import write_text
 from fedthorn.reporting.comparison import INDEX, Comparison
 from fedthorn.reporting.comparison_page import comparison_page
-from fedthorn.reporting.run_folder import RunFolder
 from fedthorn.reporting.run_page import run_page
+from fedthorn.runs.files import write_text
+from fedthorn.runs.folder import RunFolder
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent / "templates"),

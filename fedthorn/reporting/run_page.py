@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedthorn.reporting.charts import Line, chart
-from fedthorn.reporting.run_folder import Record, RunFolder
 from fedthorn.reporting.samples import load_samples
 from fedthorn.reporting.scoring import summarise
 from fedthorn.reporting.sentences import run_headline
-from fedthorn.strategies.verdicts import Status, client_order
+from fedthorn.runs.folder import Record, RunFolder
+from fedthorn.strategies.core.verdicts import Status, client_order
 
 MAX_CELLS = 60_000
 CURVES = {

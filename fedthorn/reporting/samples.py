@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.files import write_text
+from fedthorn.runs.files import write_text
 from fedthorn.tasks.examples import PADDING, Examples
 from fedthorn.tasks.pretrained import tokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
-from fedthorn.reporting.run_folder import Record
+from fedthorn.runs.folder import Record
 
 JUDGED = ("accepted", "pardoned", "rejected")
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
+from fedthorn.config.specs import Spec
 from fedthorn.reporting.comparison import Comparison, Group, control_of
-from fedthorn.reporting.run_folder import Record
-from fedthorn.specs import Spec
+from fedthorn.runs.folder import Record
 
 WORKING_BACKDOOR = 0.5
 REAL_ACCURACY_LOSS = 0.02

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
-from fedthorn.files import replacing
+from fedthorn.runs.files import replacing
 
 
 def cached(depends_on: Iterable[object], make: Callable[[], NDArray[Any]]) -> NDArray[Any]:

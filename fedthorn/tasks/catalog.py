@@ -5,9 +5,9 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
+from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, unknown
-from fedthorn.specs import is_plugin
 from fedthorn.tasks import images
 from fedthorn.tasks.examples import Source
 

@@ -6,12 +6,12 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.detectors.responses import make_response
 from fedthorn.errors import InputError
-from fedthorn.seeds import stream
-from fedthorn.strategies.defense import root_samples
+from fedthorn.strategies.core.defense import root_samples
 from fedthorn.strategies.defenses import make_defense
+from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import is_text, load_source
 from fedthorn.tasks.examples import Examples, Rows, Source
 from fedthorn.tasks.partitions import share_out

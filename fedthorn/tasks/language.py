@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks.examples import PADDING
 from fedthorn.tasks.pretrained import repository, tokenizer

@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
+from fedthorn.config.specs import load_plugin
 from fedthorn.errors import InputError, printable
-from fedthorn.specs import load_plugin
-from fedthorn.strategies.layout import Layout, Model
+from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.tasks.catalog import is_text
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.devices import choose_device, half_precision, has_room_for_data

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
+from fedthorn.config.site import Site
 from fedthorn.errors import InputError
-from fedthorn.seeds import stream
-from fedthorn.site import Site
+from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks import folders, labels, texts
 from fedthorn.tasks.catalog import is_text
 from fedthorn.tasks.data import Data, Split, hold_out

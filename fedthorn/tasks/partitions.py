@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.config.specs import Positive, build
 from fedthorn.errors import InputError
-from fedthorn.specs import Positive, build
 from fedthorn.tasks.examples import Rows
 
 

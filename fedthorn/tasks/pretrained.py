@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks.cache import cached
 from fedthorn.tasks.examples import PADDING

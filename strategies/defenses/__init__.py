@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from fedthorn.config.specs import Spec, build
 from fedthorn.errors import InputError
-from fedthorn.specs import Spec, build
-from fedthorn.strategies.defense import Defense
+from fedthorn.strategies.core.defense import Defense
 from fedthorn.strategies.defenses.alignins import AlignIns
 from fedthorn.strategies.defenses.fedavg import FedAvg
 from fedthorn.strategies.defenses.feddlad import FedDLAD

@@ -3,11 +3,11 @@ from statistics import median_low
 
 import numpy as np
 
-from fedthorn.specs import Positive, Share
-from fedthorn.strategies.defense import Outcome, Round, by_weight
-from fedthorn.strategies.geometry import clip_factors, cosines, ratio
-from fedthorn.strategies.layout import Vector
-from fedthorn.strategies.updates import Updates
+from fedthorn.config.specs import Positive, Share
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.geometry import clip_factors, cosines, ratio
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 
-from fedthorn.strategies.defense import Outcome, Round
-from fedthorn.strategies.momentum import Momentum, with_momentum
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import Status, Verdict
+from fedthorn.strategies.core.defense import Outcome, Round
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.stages.momentum import Momentum, with_momentum
 
 
 @dataclass(frozen=True)

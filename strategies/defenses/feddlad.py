@@ -3,9 +3,12 @@ from typing import Literal
 
 import numpy as np
 
-from fedthorn.specs import Count, CountOrZero, NonNegative
-from fedthorn.strategies.defense import Outcome, Round
-from fedthorn.strategies.geometry import (
+from fedthorn.config.specs import Count, CountOrZero, NonNegative
+from fedthorn.strategies.core.defense import Outcome, Round
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import (
     clip_factors,
     fence,
     flipped,
@@ -14,10 +17,7 @@ from fedthorn.strategies.geometry import (
     ratio,
     weight_distances,
 )
-from fedthorn.strategies.layout import Matrix, Vector
-from fedthorn.strategies.parallel import in_order
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import Status, Verdict
+from fedthorn.strategies.numerics.threads import in_order
 
 COF_ROWS = 128
 

@@ -3,11 +3,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.specs import NonNegative
-from fedthorn.strategies.defense import Outcome, Round, by_weight
-from fedthorn.strategies.geometry import clip_factors, weight_distances
-from fedthorn.strategies.layout import Matrix
-from fedthorn.strategies.updates import Updates
+from fedthorn.config.specs import NonNegative
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Matrix
+from fedthorn.strategies.numerics.geometry import clip_factors, weight_distances
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedthorn.specs import Count, Positive
-from fedthorn.strategies.defense import Outcome, Round, by_weight
-from fedthorn.strategies.geometry import ratio
-from fedthorn.strategies.updates import Updates
+from fedthorn.config.specs import Count, Positive
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.geometry import ratio
 
 
 @dataclass(frozen=True)

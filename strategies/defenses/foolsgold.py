@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedthorn.strategies.defense import Outcome, Round, by_weight
-from fedthorn.strategies.geometry import cosines, ratio
-from fedthorn.strategies.layout import Matrix, Vector
-from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import cosines, ratio
 
 
 @dataclass(frozen=True)

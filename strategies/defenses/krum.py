@@ -3,9 +3,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedthorn.specs import Count, CountOrZero
-from fedthorn.strategies.defense import Outcome, Round, keep_lowest
-from fedthorn.strategies.updates import Updates
+from fedthorn.config.specs import Count, CountOrZero
+from fedthorn.strategies.core.defense import Outcome, Round, keep_lowest
+from fedthorn.strategies.core.updates import Updates
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
-from fedthorn.strategies.defense import Outcome, Round, unjudged
-from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.core.defense import Outcome, Round, unjudged
+from fedthorn.strategies.core.updates import Updates
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedthorn.specs import Share
-from fedthorn.strategies.defense import Outcome, Round, keep_lowest
-from fedthorn.strategies.geometry import ratio, weight_distances
-from fedthorn.strategies.updates import Updates
+from fedthorn.config.specs import Share
+from fedthorn.strategies.core.defense import Outcome, Round, keep_lowest
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.geometry import ratio, weight_distances
 
 
 @dataclass(frozen=True)

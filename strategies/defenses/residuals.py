@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.strategies.geometry import quantiles, quantiles_with, ratio
-from fedthorn.strategies.layout import Matrix
-from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Matrix
+from fedthorn.strategies.numerics.geometry import quantiles, quantiles_with, ratio
 
 Mask = NDArray[np.bool_]
 

@@ -2,11 +2,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedthorn.config.specs import Count, Positive
 from fedthorn.errors import InputError
-from fedthorn.specs import Count, Positive
-from fedthorn.strategies.defense import Outcome, Round, unjudged
-from fedthorn.strategies.layout import Matrix, Vector
-from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.core.defense import Outcome, Round, unjudged
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
 
 @dataclass(frozen=True)

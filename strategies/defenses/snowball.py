@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedthorn.specs import Count, CountOrZero, Share
-from fedthorn.strategies.defense import Outcome, Round, by_weight
-from fedthorn.strategies.geometry import ratio
-from fedthorn.strategies.layout import Matrix, Vector
-from fedthorn.strategies.updates import Updates, fixed_positions
+from fedthorn.config.specs import Count, CountOrZero, Share
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.updates import Updates, fixed_positions
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import ratio
 
 # A transformer's first tensor is its whole vocabulary, far too wide for the autoencoder.
 TENSOR_LIMIT = 8192

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from fedthorn.strategies.layout import Matrix
+from fedthorn.strategies.numerics.arrays import Matrix
 
 if TYPE_CHECKING:
     from fedthorn.strategies.defenses.snowball import SnowBall

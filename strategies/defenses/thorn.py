@@ -4,14 +4,14 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from fedthorn.specs import NonNegative, Positive
-from fedthorn.strategies.defense import Outcome, Round, by_weight, unjudged
+from fedthorn.config.specs import NonNegative, Positive
+from fedthorn.strategies.core.defense import Outcome, Round, by_weight, unjudged
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Verdict
 from fedthorn.strategies.defenses.residuals import Mask, measures
-from fedthorn.strategies.geometry import fence, flipped, ratio
-from fedthorn.strategies.layout import Matrix, Vector
-from fedthorn.strategies.momentum import Momentum, with_momentum
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.verdicts import Verdict
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import fence, flipped, ratio
+from fedthorn.strategies.stages.momentum import Momentum, with_momentum
 
 
 class Sign(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedthorn.strategies.defense import Outcome, Round, unjudged
-from fedthorn.strategies.updates import Updates
+from fedthorn.strategies.core.defense import Outcome, Round, unjudged
+from fedthorn.strategies.core.updates import Updates
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import contextmanager
 
 from fedthorn.launch.processes import free_port
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN
 
 FEDTHORN = BIN / "fedthorn"

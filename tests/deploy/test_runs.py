@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from fedthorn.deploy.federation import Federation
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.server_app.checkpoint import load_checkpoint
+from fedthorn.runs.checkpoints import load_checkpoint
+from fedthorn.runs.folder import RunFolder
 from tests.deploy.harness import Deployment, Loopback, said
 from tests.flower.processes import BIN
 from tests.support import ROOT, write_reviews

@@ -11,15 +11,15 @@ from flwr.proto.node_pb2 import NodeInfo
 
 from fedthorn import InputError
 from fedthorn.client_app.app import app as client_app
+from fedthorn.client_app.instructions import Instructions
 from fedthorn.deploy.federation import Federation, Registry
 from fedthorn.deploy.node import read_site
 from fedthorn.errors import RunError
-from fedthorn.order import Order
 from fedthorn.reporting.report import write_report
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.server_app.deployed import Deployed, agreed_labels
+from fedthorn.runs.folder import RunFolder
+from fedthorn.server_app.engines.deployed import Deployed, agreed_labels
 from fedthorn.server_app.experiment import run_experiment
-from fedthorn.strategies.wire import decode
+from fedthorn.strategies.flower.wire import decode
 from tests.support import SMALL_BERT, config, model_bytes, write_reviews
 from tests.tasks.test_folders import write_shapes
 
@@ -82,7 +82,7 @@ def test_a_site_ignores_an_attack_in_the_servers_order(tmp_path):
     grid = Sites({"a": {}})
     run(tmp_path, grid, **QUICK)
     _, message, honest = grid.seen[0]
-    order = Order.read(message.content)
+    order = Instructions.read(message.content)
     hostile = order.config.model_copy(update={"attack": "ipm", "malicious_fraction": 1.0})
     message.content["config"] = order.model_copy(update={"config": hostile}).record()
     reply = client_app(message, Context(1, 10, {}, RecordDict(), {}))

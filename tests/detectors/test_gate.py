@@ -4,12 +4,12 @@ from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg, FedAvgM
 
 from fedthorn import AnomalyGate, InputError, RobustStrategy, aggregate
+from fedthorn.detectors.features.statistics import layer_sizes
 from fedthorn.detectors.predictors import Linear
-from fedthorn.detectors.statistics import layer_sizes
 from fedthorn.detectors.storage import Detector
-from fedthorn.preflight import preflight
-from fedthorn.strategies.layout import Layout
-from fedthorn.strategies.wire import encode
+from fedthorn.launch.preflight import preflight
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.flower.wire import encode
 from tests.support import Grid, assert_same_model, config, content, one_round, run_here, trained
 
 RNG = np.random.default_rng(0)

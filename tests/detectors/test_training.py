@@ -12,15 +12,16 @@ from typer.testing import CliRunner
 
 from fedthorn import InputError, load_detector
 from fedthorn.cli.main import app
-from fedthorn.collection import plan_collection, write_tables
-from fedthorn.detectors import evaluation, peer
-from fedthorn.detectors.classifiers import CLASSIFIERS
-from fedthorn.detectors.sketch import Sketch
-from fedthorn.detectors.statistics import layer_statistics, named_layers
-from fedthorn.detectors.tables import Table
-from fedthorn.detectors.training import Trainer, _threshold, train_best
-from fedthorn.strategies.intake import Submission, admit
-from fedthorn.strategies.layout import Layout
+from fedthorn.detectors.features import peer
+from fedthorn.detectors.features.sketch import Sketch
+from fedthorn.detectors.features.statistics import layer_statistics, named_layers
+from fedthorn.detectors.training import evaluation
+from fedthorn.detectors.training.classifiers import CLASSIFIERS
+from fedthorn.detectors.training.fitting import Trainer, _threshold, train_best
+from fedthorn.detectors.training.tables import Table
+from fedthorn.launch.collection import plan_collection, write_tables
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.validation import Submission, admit
 from tests.support import ROOT, network, run_here, trained
 
 

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import zipfile
 
-from fedthorn.reporting.run_folder import RunFolder
-from fedthorn.sources import source_files
+from fedthorn.launch.sources import source_files
+from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN
 from tests.support import ROOT, SMALL_BERT, model_bytes, run_here, write_reviews
 from tests.tasks.test_images import write_idx

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN, private_flower
 from tests.support import ROOT
 

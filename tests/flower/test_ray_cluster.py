@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fedthorn.launch.processes import free_port, scratch_folder
-from fedthorn.reporting.run_folder import RunFolder
+from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN
 from tests.support import model_bytes, run_here
 

@@ -7,12 +7,12 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from fedthorn import InputError
-from fedthorn.plan import combinations, make_plan
+from fedthorn.launch.plan import combinations, make_plan
 from fedthorn.reporting.comparison import Comparison, write_csv, write_index
 from fedthorn.reporting.report import write_report
-from fedthorn.reporting.run_folder import RunFolder
 from fedthorn.reporting.scoring import detection, overall_score, summarise
 from fedthorn.reporting.sentences import comparison_headline
+from fedthorn.runs.folder import RunFolder
 from tests.support import run_here
 
 HOSTILE = '"><script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x^$'

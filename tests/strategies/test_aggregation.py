@@ -20,11 +20,11 @@ from fedthorn import (
     aggregate,
     check_defense,
 )
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses import DEFENSES
-from fedthorn.strategies.inbox import registered_names
-from fedthorn.strategies.intake import Submission, admit
-from fedthorn.strategies.layout import Layout
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.strategies.flower.replies import registered_names
+from fedthorn.strategies.flower.wire import decode, encode
 from tests.support import Grid, assert_same_model, content, network, server_training, trained
 
 BASE = network()

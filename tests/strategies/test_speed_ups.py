@@ -14,13 +14,13 @@ from pyod.models.cof import COF
 from threadpoolctl import threadpool_limits
 
 from fedthorn import AnomalyGate, FedDLAD, RobustStrategy, aggregate
-from fedthorn.strategies.compiled import ranked_by_network
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses.feddlad import outlier_factors
-from fedthorn.strategies.geometry import NETWORK_ROWS, quantiles_with
-from fedthorn.strategies.intake import Submission, admit
-from fedthorn.strategies.layout import Layout
-from fedthorn.strategies.updates import Updates
-from fedthorn.strategies.wire import decode, encode
+from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.strategies.numerics.compiled import ranked_by_network
+from fedthorn.strategies.numerics.geometry import NETWORK_ROWS, quantiles_with
 from tests.strategies.test_feddlad import dense_feddlad
 from tests.support import Grid, content, network, one_round, run_here, trained
 
@@ -81,7 +81,9 @@ def test_a_large_round_equals_the_dense_versions(large_round):
 def test_the_number_of_threads_changes_no_byte(defense, large_round, monkeypatch):
     results = set()
     for threads in (1, 2, 7):
-        monkeypatch.setattr("fedthorn.strategies.parallel.cores", lambda threads=threads: threads)
+        monkeypatch.setattr(
+            "fedthorn.strategies.numerics.threads.cores", lambda threads=threads: threads
+        )
         with threadpool_limits(threads):
             results.add(combined(defense, *large_round).tobytes())
     assert len(results) == 1
@@ -139,7 +141,7 @@ def test_a_sample_holds_different_columns_of_the_whole(sizes, limit):
     ],
 )
 def test_the_updates_are_never_copied_into_one_matrix(make, monkeypatch):
-    monkeypatch.setattr("fedthorn.strategies.parallel.cores", lambda: 2)
+    monkeypatch.setattr("fedthorn.strategies.numerics.threads.cores", lambda: 2)
     rng = np.random.default_rng(0)
     shapes = {"a": (300, 300), "b": (300, 300), "out": (60, 300)}
     base, *models = (
@@ -157,7 +159,7 @@ def test_the_updates_are_never_copied_into_one_matrix(make, monkeypatch):
 @pytest.fixture
 def replies_alive(monkeypatch):
     """Notes each reply, and fails if one from an earlier round is still held."""
-    monkeypatch.setattr("fedthorn.strategies.checked.COLLECT_AFTER_BYTES", 100)
+    monkeypatch.setattr("fedthorn.strategies.flower.checked.COLLECT_AFTER_BYTES", 100)
     rounds = {}
 
     def note(number, reply):

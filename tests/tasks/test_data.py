@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedthorn import InputError
-from fedthorn.config import Config
+from fedthorn.config.schema import Config
 from fedthorn.tasks.catalog import load_source
 from fedthorn.tasks.data import prepare, split_rows
 from fedthorn.tasks.devices import choose_device

@@ -1,0 +1,1 @@
+"""What a detector measures in a round."""

@@ -1,0 +1,89 @@
+"""A fixed sample of every parameter's updates: all that the peer features need of a round."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from fedthorn.errors import InputError
+from fedthorn.runs.files import replacing
+from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.updates import Updates, fixed_positions
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+
+FORMAT = 1
+VALUES_PER_TENSOR = 2048
+VALUES_OF_OUTPUT = 16384
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """`samples` is a lazy view of the updates, and `base` has the model's values at its positions.
+
+    `first_gram` holds the exact inner products of the updates to the first parameter. In a language
+    model that is the vocabulary, whose few telling rows a sample would miss.
+    """
+
+    layout: Layout
+    samples: Updates
+    base: Mapping[str, Vector]
+    first_gram: Matrix
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return self.samples.ids
+
+    @classmethod
+    def of(cls, updates: Updates) -> Self:
+        output, positions = updates.layout.layers[-1], {}
+        for name in updates.layout.parameters:
+            limit = VALUES_OF_OUTPUT if name in output else VALUES_PER_TENSOR
+            positions[name] = fixed_positions(updates.base[name].size, limit)
+        base = {n: _as_saved(updates.base[n].reshape(-1)[at]) for n, at in positions.items()}
+        first = updates.layers(next(iter(updates.layout.parameters)))
+        return cls(updates.layout, updates.at(positions).map(_as_saved), base, first.gram())
+
+    def save(self, path: Path, layer_statistics: Mapping[str, float]) -> None:
+        """For each parameter, one row for each client's update, and the base as the last row."""
+        facts = {
+            "format": FORMAT,
+            "ids": self.ids,
+            "parameters": self.layout.parameters,
+            "first_gram": self.first_gram.tolist(),
+            "layer_statistics": layer_statistics,
+        }
+        arrays = {
+            name: np.vstack([self.samples.layers(name).dense(), base], dtype=np.float32)
+            for name, base in self.base.items()
+        }
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as scratch:
+            save_file(arrays, scratch, {"fedthorn": json.dumps(facts)})
+
+    @classmethod
+    def load(cls, path: Path) -> tuple[Self, dict[str, float]]:
+        with safe_open(path, "numpy") as file:
+            facts = json.loads(file.metadata()["fedthorn"])
+            if facts["format"] > FORMAT:
+                raise InputError(f"{path} was written by a newer fedthorn. Upgrade to read it.")
+            arrays = {name: file.get_tensor(name) for name in facts["parameters"]}
+        ids, base = tuple(facts["ids"]), {n: rows[-1].astype(float) for n, rows in arrays.items()}
+        samples = Updates(
+            ids,
+            counts=np.ones(len(ids)),
+            layout=Layout({name: values.shape for name, values in base.items()}),
+            base={name: np.zeros_like(values) for name, values in base.items()},
+            models=tuple({n: rows[at] for n, rows in arrays.items()} for at in range(len(ids))),
+        )
+        layout = Layout({name: tuple(shape) for name, shape in facts["parameters"].items()})
+        return cls(layout, samples, base, np.array(facts["first_gram"])), facts["layer_statistics"]
+
+
+def _as_saved(values: Matrix) -> Matrix:
+    """Rounded to float32, so that training and inference see the same numbers."""
+    return np.array(np.clip(values, -3e38, 3e38, dtype=float).astype(np.float32), dtype=float)

@@ -1,0 +1,119 @@
+"""The one schema behind TOML files, the command line and `flwr run --run-config`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from fedthorn.config.specs import Count, CountOrZero, NonNegative, Positive, Share
+from fedthorn.errors import InputError, printable, unknown
+
+Proportion = Annotated[float, Field(ge=0, le=1)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+class Settings(BaseModel):
+    """Flat, kebab-case keys, whose mistakes get one clear message."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        str_strip_whitespace=True,
+        coerce_numbers_to_str=True,
+        alias_generator=lambda name: name.replace("_", "-"),
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("it cannot be true or false")
+        return value
+
+    @classmethod
+    def key_names(cls) -> tuple[str, ...]:
+        return tuple(name.replace("_", "-") for name in cls.model_fields)
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, object]) -> Self:
+        for key in settings:
+            if key not in cls.key_names():
+                raise unknown("key", key, cls.key_names())
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = str(first["loc"][0])
+            problem = (
+                first["msg"].replace("Input should", "it should").removeprefix("Value error, ")
+            )
+            if key == "device":
+                problem = "it should be auto, cpu, cuda or cuda:N"
+            raise InputError(f"Bad value {key}={printable(first['input'])}: {problem}.") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+
+class Config(Settings):
+    """Every setting of a run. The defaults here suit digits; `resolve` adapts them to the data."""
+
+    dataset: str = "digits"
+    data_dir: str = ""
+    text_column: str = "text"
+    label_column: str = "label"
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    partition: str = "dirichlet(alpha=1.0)"
+    samples_per_client: CountOrZero = 0
+    test_samples: CountOrZero = 0
+    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    image_channels: Annotated[int, Field(ge=1, le=3)] = 3
+    max_tokens: Annotated[int, Field(ge=8, le=8192)] = 128
+
+    model: str = "small-cnn"
+    train_layers: CountOrZero = 0
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    clients: Annotated[int, Field(ge=1, le=10_000)] = 20
+    fraction_train: Share = 1.0
+    rounds: Annotated[int, Field(ge=1, le=100_000)] = 30
+    evaluate_every: Count = 1
+    round_timeout: Positive = 3600.0
+    quorum: Share = 0.5
+
+    local_epochs: Annotated[int, Field(ge=1, le=10_000)] = 2
+    batch_size: Count = 16
+    learning_rate: Positive = 0.02
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegative = 5e-4
+
+    attack: str = "none"
+    trigger: str = "auto"
+    malicious_fraction: Proportion = 0.2
+    poison_rate: Proportion = 0.5
+    source_class: CountOrZero = 0
+    target_class: CountOrZero = 5
+
+    defense: str = "thorn"
+    strategy: str = "fedavg"
+    gate: str = "off"
+    on_alarm: str = "exclude"
+    save_sketches: bool = False
+
+    plugin_dir: str = ""
+    engine: Literal["auto", "local", "ray"] = "auto"
+    tensorboard: bool = False
+    device: Device = "auto"
+    precision: Literal["float32", "mixed"] = "float32"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def sampled_of(self, available: int) -> int:
+        """How many clients train in a round."""
+        return max(1, int(self.fraction_train * available + 1e-9))
+
+
+KEYS = Config.key_names()

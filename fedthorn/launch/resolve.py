@@ -1,0 +1,133 @@
+"""From what the user gave to a complete, checked config, before anything is started."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedthorn.attacks import make_attack
+from fedthorn.attacks.roles import coalition
+from fedthorn.config import plugins
+from fedthorn.config.schema import Config
+from fedthorn.config.settings import without_auto
+from fedthorn.config.specs import Spec, is_plugin
+from fedthorn.detectors.responses import make_response
+from fedthorn.errors import InputError, unknown
+from fedthorn.strategies.core.defense import check_replies
+from fedthorn.strategies.defenses import make_defense
+from fedthorn.tasks import catalog
+from fedthorn.tasks.partitions import make_partition
+
+_LARGE_IMAGE_SETS: dict[str, Any] = {
+    "clients": 50,
+    "fraction-train": 0.5,
+    "rounds": 40,
+    "partition": "dirichlet(alpha=0.5)",
+    "local-epochs": 1,
+    "batch-size": 64,
+}
+_TEXT: dict[str, Any] = {
+    "model": "distilbert",
+    "clients": 10,
+    "rounds": 10,
+    "partition": "iid",
+    "local-epochs": 1,
+    "weight-decay": 0.01,
+}
+_PRESETS = {
+    "mnist": _LARGE_IMAGE_SETS,
+    "fashion-mnist": _LARGE_IMAGE_SETS,
+    "svhn": _LARGE_IMAGE_SETS | {"model": "vgg9"},
+    "cifar10": _LARGE_IMAGE_SETS | {"model": "vgg9"},
+}
+_CLASS_KEYS = ("source-class", "target-class")
+_SPEC_KEYS = ("partition", "attack", "defense", "on-alarm")
+
+
+def resolve(settings: Mapping[str, object]) -> Config:
+    """Fill in the defaults that suit the data and model, and refuse whatever cannot work.
+
+    The quick checks come first, so that a typing mistake never waits for data to load.
+    """
+    given = without_auto(settings)
+    for key, value in given.items():
+        if isinstance(value, list):
+            raise InputError(f"'{key}' has several values. Use `fedthorn compare` for that.")
+    wanted_classes = {key: given.pop(key) for key in _CLASS_KEYS if key in given}
+    if str(given.get("train-layers")).lower() == "all":
+        del given["train-layers"]
+    if isinstance(given.get("device"), str):
+        given["device"] = str(given["device"]).lower()
+
+    dataset = catalog.dataset_name(Config.checked(given).dataset)
+    preset = _TEXT if catalog.is_text(dataset) else _PRESETS.get(dataset, {})
+    config = _tidied(Config.checked(preset | given | {"dataset": dataset}))
+    _check_specs(config)
+
+    derived: dict[str, object] = {"target-class": 1, **wanted_classes}
+    if dataset not in catalog.AT_SITES:  # whose classes are not known until the sites answer
+        classes = catalog.class_names(config)
+        derived["target-class"] = min(5, len(classes) - 1)
+        derived |= {key: _class_number(key, name, classes) for key, name in wanted_classes.items()}
+    if catalog.is_text(dataset):
+        from fedthorn.tasks.pretrained import suited_learning_rate
+
+        derived["learning-rate"] = given.get("learning-rate", suited_learning_rate(config))
+    config = Config.checked(config.to_dict() | derived)
+    if make_attack(config.attack).has_trigger and config.source_class == config.target_class:
+        raise InputError(
+            f"source-class and target-class are both {config.source_class}. Choose two classes."
+        )
+    return config
+
+
+def _tidied(config: Config) -> Config:
+    """One spelling for each name, and absolute paths, since Flower runs in another folder."""
+    values = config.to_dict()
+    values |= {key: str(Spec.parse(values[key])) for key in _SPEC_KEYS}
+    names = [config.model, *(Spec.parse(values[key]).name for key in _SPEC_KEYS)]
+    if config.plugin_dir or any(map(is_plugin, names)):
+        values["plugin-dir"] = _absolute(config.plugin_dir or ".")
+        plugins.look_in(values["plugin-dir"])
+    values["data-dir"] = _absolute(config.data_dir or catalog.default_data_dir())
+    values["model"] = catalog.model_name(config.model, config.dataset)
+    values["gate"] = config.gate.lower()
+    if values["gate"] not in ("off", "default"):
+        if not Path(config.gate).expanduser().exists():
+            raise unknown("gate or detector file", config.gate, ["off", "default"])
+        values["gate"] = _absolute(config.gate)
+
+    # A default that depends on the number of rounds must stay put if the run is extended.
+    spec, attack = Spec.parse(config.attack), make_attack(config.attack)
+    if attack.start is None and (start := attack.default_start(config.rounds)) > 1:
+        values["attack"] = str(replace(spec, options={**spec.options, "start": start}))
+    return Config.checked(values)
+
+
+def _check_specs(config: Config) -> None:
+    make_partition(config.partition)
+    check_replies(make_defense(config.defense), config.sampled_of(config.clients))
+    make_response(config.on_alarm)
+    make_attack(config.attack).check(config.rounds, len(coalition(config)))
+    if config.image_channels == 2:
+        raise InputError("image-channels must be 1 for grey or 3 for colour.")
+    if not catalog.is_text(config.dataset) and (config.train_layers or config.dropout):
+        raise InputError("train-layers and dropout apply to text models only. Leave them out.")
+
+
+def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int:
+    text = str(value).strip().casefold()
+    names = [name.casefold() for name in classes]
+    if text.isdecimal() and int(text) < len(classes):
+        return int(text)
+    if text in names and not text.isdecimal():
+        return names.index(text)
+    numbered = (name if name == str(at) else f"{at} ({name})" for at, name in enumerate(classes))
+    raise InputError(
+        f"The data has no {key} '{value}'. Its classes run from 0 to {len(classes) - 1}: "
+        f"{', '.join(list(numbered)[:20])}."
+    )
+
+
+def _absolute(path: str | Path) -> str:
+    return str(Path(path).expanduser().resolve())

@@ -1,0 +1,41 @@
+"""The clients as the loop over rounds sees them, simulated or deployed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from flwr.app import Message
+
+from fedthorn.client_app.instructions import Instructions
+from fedthorn.runs.folder import Record
+from fedthorn.tasks.data import Data
+
+
+class Clients(Protocol):
+    """
+    Attributes:
+        data: The server's own: its test set, which may be empty, and its root set.
+        seed: For sampling and for the defense's noise.
+        patience: How many rounds in a row may miss the quorum before the run fails.
+    """
+
+    data: Data
+    seed: int
+    patience: int
+
+    def roll_call(self) -> Mapping[str, int | None]:
+        """Every client that can be sampled, with its node, or None if it is offline."""
+
+    def order(self, client: str, round_: int) -> Instructions: ...
+
+    def exchange(self, messages: Sequence[Message]) -> list[Message]:
+        """The replies that arrive within the round's timeout."""
+
+    def typical_steps(self, counts: Sequence[float]) -> int:
+        """How many training steps a client takes in a round, given the claimed example counts."""
+
+    def round_facts(self, round_: int) -> Record: ...
+
+    def run_facts(self) -> Record: ...
+
+    def memory(self) -> Mapping[str, Any]:
+        """What the checkpoint must keep."""

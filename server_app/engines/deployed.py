@@ -1,0 +1,147 @@
+"""Real sites on SuperNodes, named as they were registered."""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from flwr.app import Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedthorn.attacks import make_attack
+from fedthorn.client_app.instructions import Instructions
+from fedthorn.config.schema import Config
+from fedthorn.errors import RunError
+from fedthorn.runs.folder import Record
+from fedthorn.server_app.engines.deadline import exchange
+from fedthorn.strategies.flower.replies import registered_names
+from fedthorn.tasks import labels
+from fedthorn.tasks.catalog import AT_SITES, is_path, is_text
+from fedthorn.tasks.data import Data, Split, prepare, prepare_test_set
+from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.learner import steps_per_epoch
+
+CONNECT_TIMEOUT = 180
+MAX_LABEL_LENGTH = 200
+# The server's paths and protections are none of a site's business.
+_PRIVATE_KEYS = ("data-dir", "plugin-dir", "defense", "gate", "on-alarm", "device")
+
+log = logging.getLogger("flwr")
+
+
+def online_sites(grid: Grid) -> dict[str, int]:
+    names = registered_names(grid)
+    return {names.get(node, str(node)): node for node in grid.get_node_ids()}
+
+
+class Deployed:
+    patience = 3
+
+    def __init__(self, grid: Grid, config: Config, memory: Mapping[str, Any]) -> None:
+        self.grid, self.config = grid, config
+        # Sites know config.seed, so they could predict whatever was drawn from it.
+        self.seed: int = memory.get("seed") or secrets.randbits(63)
+        self.sites: list[str] = list(memory.get("sites", ()))
+        self._await_sites(config.clients)
+        self.data = self._server_data(memory.get("classes"))
+        told = {key: value for key, value in config.to_dict().items() if key not in _PRIVATE_KEYS}
+        if is_path(config.dataset):
+            told["dataset"] = "site-text" if is_text(config.dataset) else "site-images"
+        if len(self.data.test):
+            told["attack"] = "none"  # only a site that evaluates needs to know the trigger
+        self._told = Config.checked(told)
+
+    def roll_call(self) -> Mapping[str, int | None]:
+        online = self._await_sites(self.config.quorum * len(self.sites))
+        self.sites += sorted(online.keys() - set(self.sites))
+        return {site: online.get(site) for site in self.sites}
+
+    def order(self, client: str, round_: int) -> Instructions:
+        return Instructions(
+            config=self._told,
+            round=round_,
+            classes=self.data.classes,
+            shape=self.data.everything.inputs.shape[1:],
+            share=self.sites.index(client),
+            root_size=len(self.data.rows.root),
+            sites_evaluate=not len(self.data.test),
+        )
+
+    def exchange(self, messages: Sequence[Message]) -> list[Message]:
+        return exchange(self.grid, messages, self.config.round_timeout)
+
+    def typical_steps(self, counts: Sequence[float]) -> int:
+        examples = min(int(np.median(counts)), 1_000_000)
+        return self.config.local_epochs * steps_per_epoch(examples, self.config.batch_size)
+
+    def round_facts(self, round_: int) -> Record:
+        return {}
+
+    def run_facts(self) -> Record:
+        return {"deployed": True, "sites": self.sites, "flower_run": str(self.grid.run.run_id)}
+
+    def memory(self) -> Mapping[str, Any]:
+        return {"seed": self.seed, "sites": self.sites, "classes": self.data.classes}
+
+    def _await_sites(self, wanted: float) -> dict[str, int]:
+        """Wait a while for `wanted` sites, and go on with fewer if they make a quorum."""
+        deadline = time.monotonic() + min(CONNECT_TIMEOUT, self.config.round_timeout)
+        if len(online := online_sites(self.grid)) < wanted:
+            log.info("Waiting for sites: %d of %d are connected.", len(online), self.config.clients)
+        while len(online) < wanted and time.monotonic() < deadline:
+            time.sleep(1)
+            online = online_sites(self.grid)
+        expected = len(self.sites) or self.config.clients
+        if len(online) < self.config.quorum * expected:
+            raise RunError(
+                f"Only {len(online)} of {expected} sites are connected, below the quorum of "
+                f"{self.config.quorum:.0%}. Start them, and continue with --resume."
+            )
+        return online
+
+    def _server_data(self, known_classes: Sequence[str] | None) -> Data:
+        config = self.config
+        if not is_path(config.dataset) and config.dataset not in AT_SITES:
+            return prepare(config)
+        data = prepare_test_set(config) if is_path(config.dataset) else _no_data(config)
+        if known_classes:
+            return replace(data, classes=tuple(known_classes))
+        nodes = online_sites(self.grid).values()
+        replies = self.exchange([Message(RecordDict(), node, MessageType.QUERY) for node in nodes])
+        classes = agreed_labels(data.classes, map(_claimed_labels, replies))
+        if len(classes) < 2:
+            raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
+        highest = max(config.source_class, config.target_class)
+        if make_attack(config.attack).has_trigger and highest >= len(classes):
+            raise RunError(f"The sites' data has no class {highest}, only 0 to {len(classes) - 1}.")
+        return replace(data, classes=classes)
+
+
+def agreed_labels(own: Sequence[str], claims: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    """The server's labels, then the sites' others. Past the limit, the wildest claims lose."""
+    agreed: set[str] = set()
+    extras = [set(map(labels.tidy, claim)) - set(own) for claim in claims]
+    holders = Counter(label for extra in extras for label in extra)
+    for extra in sorted(extras, key=lambda e: (sum(holders[label] == 1 for label in e), sorted(e))):
+        if len(own) + len(agreed | extra) <= labels.MAX_CLASSES:
+            agreed |= extra
+    return (*own, *labels.in_order(agreed))
+
+
+def _claimed_labels(reply: Message) -> list[str]:
+    record = None if reply.has_error() else reply.content.config_records.get("node")
+    claim = record.get("labels") if record else None
+    if not isinstance(claim, list) or len(claim) > labels.MAX_CLASSES:
+        return []
+    return [label for label in claim if isinstance(label, str) and len(label) <= MAX_LABEL_LENGTH]
+
+
+def _no_data(config: Config) -> Data:
+    size, nothing = config.image_size, np.arange(0)
+    shape = (config.max_tokens,) if is_text(config.dataset) else (config.image_channels, size, size)
+    examples = Examples(np.empty((0, *shape), np.uint8), nothing)
+    return Data(config, examples, (), Split(nothing, nothing, nothing))

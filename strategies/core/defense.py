@@ -1,0 +1,88 @@
+"""What a defense is given, and what it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.numerics.arrays import Vector
+
+State = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Round:
+    """`rng` derives from the seed and `number`; `state` is what the last outcome returned.
+
+    `server_update()` trains a copy of the model on the server's own data.
+    """
+
+    number: int
+    rng: np.random.Generator
+    state: State
+    server_update: Callable[[], Vector]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The step to add to the parameters (None keeps them), and a verdict for each row.
+
+    A `state` of None keeps the state as it was.
+    """
+
+    delta: Vector | None
+    verdicts: Sequence[Verdict]
+    state: State | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+class Defense(Protocol):
+    """A frozen dataclass of options that turns a round's updates into one step.
+
+    It may also define:
+        min_replies: the fewest replies that can outvote one attacker (default 3).
+        root_samples: how many clean examples it needs on the server (default 0).
+        check(replies): raises InputError if its options cannot work with so many replies.
+    """
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome: ...
+
+
+def root_samples(defense: object) -> int:
+    return int(getattr(defense, "root_samples", 0))
+
+
+def check_replies(defense: Defense, replies: int) -> None:
+    if check := getattr(defense, "check", None):
+        check(replies)
+
+
+def unjudged(updates: Updates, reason: str) -> list[Verdict]:
+    """The verdicts of a rule that works on coordinates and judges no client."""
+    return [Verdict(Status.AGGREGATED, reason)] * len(updates)
+
+
+def by_weight(scores: Vector, weights: Vector, reasons: Sequence[str]) -> list[Verdict]:
+    """Accept the clients with a positive weight, and reject the others."""
+    return [
+        Verdict(Status.ACCEPTED if weight > 0 else Status.REJECTED, reason, score, weight)
+        for score, weight, reason in zip(scores, weights, reasons, strict=True)
+    ]
+
+
+def keep_lowest(
+    updates: Updates, scores: Vector, count: int, measure: str, norms: Vector
+) -> Outcome:
+    """Average the `count` clients with the lowest scores, by example count."""
+    order = np.lexsort((norms, scores))  # ties go by size, never by position
+    weights = updates.shares(order[:count])
+    reasons = [
+        f"{measure} {score:.3g} ranks {rank + 1} of {len(updates)}; "
+        + (f"the lowest {count} are kept" if count > 1 else "only the lowest is kept")
+        for score, rank in zip(scores, np.argsort(order), strict=True)
+    ]
+    return Outcome(updates.combine(weights), by_weight(scores, weights, reasons))

@@ -1,0 +1,48 @@
+"""Turning a defense's step, and the clients' buffers, back into a model."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.validation import value_range
+from fedthorn.strategies.numerics.arrays import Vector
+
+CHUNK = 1 << 15  # so that the float64 sums stay in cache
+
+
+def merged_model(updates: Updates, delta: Vector) -> dict[str, NDArray[Any]]:
+    """The base moved by `delta`, with its names, shapes and dtypes. Buffers take the median."""
+    model, spans = {}, updates.layout.spans
+    for name, old in updates.base.items():
+        if name not in spans:
+            model[name] = median_array(updates, name)
+            continue
+        model[name] = keep_positive(updates, name, _moved(old, delta[spans[name]]))
+    return model
+
+
+def _moved(old: NDArray[Any], step: Vector) -> NDArray[Any]:
+    before, after, limits = old.reshape(-1), np.empty(old.size, old.dtype), value_range(old.dtype)
+    for start in range(0, old.size, CHUNK):
+        part = slice(start, start + CHUNK)
+        after[part] = np.clip(before[part] + step[part], *limits)
+    return after.reshape(old.shape)
+
+
+def median_array(updates: Updates, name: str) -> NDArray[Any]:
+    dtype = updates.base[name].dtype
+    stack = np.stack([model[name].astype(dtype) for model in updates.models])
+    if dtype.kind == "f":
+        return np.asarray(np.median(stack.astype(float), axis=0), dtype=dtype)
+    return np.array(np.sort(stack, axis=0)[(len(stack) - 1) // 2])
+
+
+def keep_positive(updates: Updates, name: str, new: NDArray[Any]) -> NDArray[Any]:
+    """An unnamed vector that is positive for the server and most clients may be a variance."""
+    if name.isdigit() and new.ndim == 1 and (new <= 0).any() and (updates.base[name] > 0).all():
+        median = median_array(updates, name)
+        if (median > 0).all():
+            return np.where(new > 0, new, median)
+    return new

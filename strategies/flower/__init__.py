@@ -1,0 +1,1 @@
+"""Defenses as Flower strategies, and Flower's wire format."""

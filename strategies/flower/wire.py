@@ -1,0 +1,54 @@
+"""Flower's arrays as NumPy views, with no copy and no trust in the sender."""
+
+import io
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from fedthorn.errors import printable
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.validation import InvalidReplyError
+
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_HEADER_START, _LONGEST_HEADER = 10, 10_000
+
+
+def decode(record: ArrayRecord) -> Model:
+    """Read-only views of a record's bytes. The declared shapes and dtypes are ignored."""
+    return {name: _view(name, array.data) for name, array in record.items()}
+
+
+def encode(model: Model) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in model.items()})
+
+
+def _view(name: str, data: bytes) -> NDArray[Any]:
+    try:
+        header = data[: data.index(b"\n", _HEADER_START, _LONGEST_HEADER) + 1]
+        shape, fortran_order, dtype, offset = _parsed(header)
+    except Exception:  # the header parser raises many kinds of error on hostile bytes
+        raise _fault("the bytes of '{}' are not a NumPy array", name) from None
+    if dtype.kind not in "biuf":
+        raise _fault("'{}' is not an array of real numbers", name)
+    try:
+        values = np.frombuffer(data, dtype, offset=offset)
+        if values.size == math.prod(shape):
+            return values.reshape(shape, order="F" if fortran_order else "C")
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise _fault("the header of '{}' disagrees with its bytes", name)
+
+
+@lru_cache(maxsize=256)  # every client sends the same few
+def _parsed(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+    file = io.BytesIO(header)
+    return *_HEADER_READERS[npy.read_magic(file)](file), file.tell()
+
+
+def _fault(message: str, name: str) -> InvalidReplyError:
+    return InvalidReplyError(message.format(printable(name, 80)))

@@ -1,0 +1,1 @@
+"""Threads, compiled kernels, geometry and seeded random streams."""

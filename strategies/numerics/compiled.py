@@ -1,0 +1,90 @@
+"""The loops that NumPy cannot make fast. They give exactly what NumPy would.
+
+Importing this module and compiling it takes about a second. docs/speed.md compares the choices.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.sorting_network import exchanges
+
+Indices = NDArray[np.uintp]
+
+# Columns that are sorted together. Their values then stay in the first-level cache.
+LANES = 32
+
+
+def ranked_by_network(block: Matrix, ranks: tuple[int, ...]) -> Matrix:
+    """A fixed list of exchanges has no branches, so it sorts many short columns at once."""
+    found = np.empty((len(ranks), block.shape[1]), block.dtype)
+    pairs = exchanges(len(block), ranks)
+    _rank(np.ascontiguousarray(block), pairs, np.array(ranks, np.uintp), found)
+    return found
+
+
+@intrinsic
+def _exchange(typing: Any, tile: Any, low: Any, high: Any) -> Any:
+    """Rows `low` and `high` become their minimum and maximum.
+
+    As a loop this stays scalar and takes three times as long: LLVM cannot rule out that the two
+    rows overlap. As a comparison and a choice, it can become masked stores, which are slower still.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        row = ir.VectorType(context.get_value_type(tile.dtype), LANES)
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        rows = builder.bitcast(data, row.as_pointer())
+        places = [builder.gep(rows, [index]) for index in arguments[1:]]
+        values = [builder.load(place, align=4, typ=row) for place in places]
+        for place, operation in zip(places, ("minnum", "maxnum"), strict=True):
+            name = f"llvm.{operation}.v{LANES}f{tile.dtype.bitwidth}"
+            function = builder.module.declare_intrinsic(name, fnty=ir.FunctionType(row, [row] * 2))
+            builder.store(builder.call(function, values, fastmath=("nnan",)), place, align=4)
+
+    return types.void(tile, low, high), generate
+
+
+@njit(nogil=True)
+def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
+    rows, columns = block.shape
+    tile = np.zeros((rows, LANES), block.dtype)
+    for start in range(0, columns, LANES):
+        # Unsigned indices spare the check for negative ones, which would stop vectorisation.
+        first, width = np.uintp(start), np.uintp(min(LANES, columns - start))
+        for row in range(rows):
+            for lane in range(width):
+                tile[row, lane] = block[row, first + lane]
+        for step in range(len(pairs)):
+            _exchange(tile, pairs[step, 0], pairs[step, 1])  # type: ignore[call-arg]
+        for row in range(len(ranks)):
+            rank = ranks[row]
+            for lane in range(width):
+                found[row, first + lane] = tile[rank, lane]
+
+
+@njit(nogil=True)
+def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
+    """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
+    found = np.empty(extra.shape)
+    for row in range(extra.shape[0]):
+        for column in range(extra.shape[1]):
+            value, middle = extra[row, column], near[1, column]
+            below = min(max(value, near[0, column]), middle)
+            above = min(max(value, middle), near[2, column])
+            found[row, column] = below + fraction * (above - below) if fraction else below
+    return found
+
+
+@njit(nogil=True)
+def flip(block: Matrix, low: Vector, high: Vector) -> None:
+    for row in range(block.shape[0]):
+        for column in range(block.shape[1]):
+            value = block[row, column]
+            is_outside = (value < low[column]) | (value > high[column])
+            block[row, column] = value * (-1.0 if is_outside else 1.0)

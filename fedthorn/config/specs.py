@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from pkgutil import resolve_name
 from typing import Annotated, Any, Self
 
@@ -18,9 +19,20 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 
+
+class _Default(Enum):
+    AUTO = "auto"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+# The value of an option given as `auto`, which means its default. `none` is Python's None.
+AUTO = _Default.AUTO
+
 _SPEC = re.compile(r"\s*([\w.:-]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
 _PLUGIN = re.compile(r"[^\W\d][\w.]*:\w+")
-_WORDS = {"true": True, "false": False, "none": None, "auto": None}
+_WORDS = {"true": True, "false": False, "none": None, "auto": AUTO}
 _EXACT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
 
@@ -55,15 +67,28 @@ class Spec:
         return f"{self.name}({options})" if options else self.name
 
 
-def split_outside_parentheses(text: str) -> list[str]:
-    """Split at the commas that are outside parentheses and quotes."""
+def chain(text: str) -> tuple[Spec, ...]:
+    """The specs that `+` joins, as in `clip(times=2)+median`."""
+    parts = split_outside_parentheses(text, "+")
+    if len(parts) > 1 and not all(parts):
+        raise InputError(f"Cannot read '{printable(text)}'. Each + needs a name on both sides.")
+    return tuple(map(Spec.parse, parts))
+
+
+def canonical(text: str) -> str:
+    """The one spelling of a spec, or of a chain of them."""
+    return "+".join(map(str, chain(text)))
+
+
+def split_outside_parentheses(text: str, separator: str = ",") -> list[str]:
+    """Split at the separators that are outside parentheses and quotes."""
     parts, depth, quote = [""], 0, ""
     for char in text:
         if char in "'\"" and quote in ("", char):
             quote = "" if quote else char
         elif not quote:
             depth += (char == "(") - (char == ")")
-        if char == "," and not depth and not quote:
+        if char == separator and not depth and not quote:
             parts.append("")
         else:
             parts[-1] += char
@@ -121,7 +146,8 @@ def build(kind: str, spec: str | Spec, table: Mapping[str, Callable[..., Any]]) 
         if key not in parameters:
             names = [name.replace("_", "-") for name in parameters]
             raise unknown(f"{spec.name} option", key.replace("_", "-"), names)
-        options[key] = _checked(spec.name, parameters[key], value)
+        if value is not AUTO:
+            options[key] = _checked(spec.name, parameters[key], value)
     try:
         return maker(**options)
     except (TypeError, ValueError) as error:

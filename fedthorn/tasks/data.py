@@ -14,7 +14,7 @@ from fedthorn.strategies.defenses import make_defense
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import is_text, load_source
 from fedthorn.tasks.examples import Examples, Rows, Source
-from fedthorn.tasks.partitions import share_out
+from fedthorn.tasks.partitions import Pool, make_partition
 from fedthorn.tasks.pretrained import tokenised
 
 
@@ -49,11 +49,15 @@ class Data:
     def shares(self) -> list[Rows]:
         if self.only_share is not None:
             return [self.only_share]
-        config, labels = self.config, self.everything.labels
-        shares = share_out(config.partition, self.rows.train, labels, config.clients, config.seed)
+        config, partition = self.config, make_partition(self.config.partition)
+        pool = Pool(self.rows.train, self.everything.labels[self.rows.train], self.classes)
         # Taking the root set out afterwards gives every defense the same partition.
-        limit = config.samples_per_client or None
-        return [share[~np.isin(share, self.rows.root)][:limit] for share in shares]
+        shares = [
+            share[~np.isin(share, self.rows.root)]
+            for share in partition.split(pool, config.clients, config.seed)
+        ]
+        limit = config.samples_per_client
+        return partition.capped(shares, limit) if limit else shares
 
     @cached_property
     def active(self) -> list[int]:

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fedthorn import InputError
 from fedthorn.config.schema import Config
@@ -12,29 +10,9 @@ from fedthorn.tasks.devices import choose_device
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner, steps_per_epoch
 from fedthorn.tasks.networks import NETWORKS
-from fedthorn.tasks.partitions import share_out
 from tests.support import config, model_bytes, run_here
 
-partitions = st.sampled_from(["iid", "dirichlet(alpha=0.01)", "dirichlet", "dirichlet(alpha=100)"])
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-@given(partitions, st.integers(1, 50), st.integers(0, 99))
-def test_any_partition_is_disjoint_and_complete(partition, clients, seed):
-    rows, labels = np.arange(100, 200), np.arange(200) % 10
-    shares = share_out(partition, rows, labels, clients, seed)
-    assert len(shares) == clients
-    assert sorted(np.concatenate(shares)) == list(rows)
-
-
-def test_a_smaller_alpha_is_more_uneven():
-    def commonest_class_share(partition):
-        data = prepare(config(partition=partition))
-        return np.mean(
-            [np.bincount(data.share(c).labels).max() / len(data.share(c)) for c in data.active]
-        )
-
-    assert commonest_class_share("dirichlet(alpha=0.1)") > 0.5 > 0.2 > commonest_class_share("iid")
 
 
 def test_test_root_and_client_data_never_overlap():

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 
-from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode
 
 from fedthorn.client_app.assignment import assignment, is_simulated, site_of
 from fedthorn.launch import environment
+from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
 from fedthorn.launch.sources import code_digest
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.own_data import UnusableDataError, own_labels
@@ -19,22 +19,22 @@ environment.keep_local()
 log = logging.getLogger("flwr")
 
 
-def keep_errors_private(
+def report_errors(
     message: Message, context: Context, handle: Callable[[Message, Context], Message]
 ) -> Message:
-    """Flower would send an error's text to the server, with any path or row of data in it."""
+    """A simulation gets an error's cause. A site keeps it: it may hold a path or a row of data."""
     try:
         return handle(message, context)
     except Exception as error:
         if is_simulated(context):
-            raise
+            log.exception("Client %s could not take its turn.", context.node_config["partition-id"])
+            return error_reply(message, CLIENT_RAISED, f"{type(error).__name__}: {error}")
         log.exception("This site could not take its turn.")
         told = str(error) if isinstance(error, UnusableDataError) else type(error).__name__
-        reason = f"{told}; the site's own log has the details"
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        return error_reply(message, CLIENT_RAISED, f"{told}; the site's own log has the details")
 
 
-app = ClientApp(mods=[keep_errors_private])
+app = ClientApp(mods=[report_errors])
 
 
 @app.query()

@@ -1,6 +1,5 @@
 """From the server's order and the node's own settings to the data that it trains on."""
 
-import sys
 from dataclasses import dataclass, replace
 
 from flwr.app import Context, Message
@@ -9,6 +8,7 @@ from fedthorn.client_app.instructions import Instructions
 from fedthorn.config import plugins
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
+from fedthorn.launch.flower_internals import in_simulation_worker
 from fedthorn.tasks.catalog import AT_SITES, default_data_dir
 from fedthorn.tasks.data import Data, prepare
 from fedthorn.tasks.own_data import UnusableDataError, own_data
@@ -26,10 +26,16 @@ class Assignment:
     run_config: Config
 
 
+class LocalContext(Context):
+    """Made only by the local engine. Flower builds a plain Context from whatever it is sent."""
+
+
 def is_simulated(context: Context) -> bool:
-    """Judged by what this process is, never by what the server says."""
-    # The SuperNode starts the program flwr-clientapp for each message.
-    return "partition-id" in context.node_config and "flwr-clientapp" not in sys.argv[0]
+    """Judged by what started this process, never by a message or by the node's settings.
+
+    A simulated client imports the plugins and reads the paths that the server names.
+    """
+    return isinstance(context, LocalContext) or in_simulation_worker()
 
 
 def site_of(context: Context) -> Site:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
-from flwr.superlink.grid.inmemory_grid import InMemoryGrid
 
 from fedthorn.config.settings import read_toml, without_auto
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch import environment
+from fedthorn.launch.flower_internals import is_simulation
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
@@ -49,7 +49,7 @@ def _run_batch(grid: Grid, paths: list[str]) -> None:
 def _run_one(grid: Grid, run_config: UserConfig) -> None:
     from fedthorn.reporting.report import write_report
 
-    settings, deployed = without_auto(run_config), not isinstance(grid, InMemoryGrid)
+    settings, deployed = without_auto(run_config), not is_simulation(grid)
     out, resume = settings.pop("out", None), settings.pop("resume") is True
     folder = RunFolder(Path(str(out)).expanduser().resolve()) if out else None
     if resume and not (folder and folder.holds_run):
@@ -84,7 +84,7 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
 
 def _connect(grid: Grid) -> tuple[int, MakeClients]:
     """How many nodes there are, and how a run reaches them."""
-    if isinstance(grid, InMemoryGrid):
+    if is_simulation(grid):
         nodes = find_partitions(grid)
         return len(nodes), partial(Simulated, grid, nodes)
     return len(online_sites(grid)), partial(Deployed, grid)

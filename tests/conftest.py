@@ -2,10 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
-from flwr.supercore.task_identity import TaskIdentity
 from hypothesis import settings
 
 from fedthorn.launch import environment
+from fedthorn.launch.flower_internals import enter_run
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,5 +25,4 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _inside_a_run():
-    """Flower refuses to make a Message outside a run."""
-    TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
+    enter_run()

@@ -4,14 +4,15 @@ import csv
 import random
 from functools import partial
 from pathlib import Path
-from uuid import uuid4
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedthorn.client_app.app import app as client_app
+from fedthorn.launch.flower_internals import give_id
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.folder import RunFolder
+from fedthorn.server_app.engines.local import LocalGrid
 from fedthorn.server_app.engines.simulated import Simulated
 from fedthorn.server_app.experiment import run_experiment
 from fedthorn.strategies.flower.wire import decode, encode
@@ -71,7 +72,7 @@ class Grid:
     def send_and_receive(self, messages, timeout=None):
         replies = []
         for message in messages:
-            message.metadata.__dict__["_message_id"] = str(uuid4())
+            give_id(message)
             answer = self.answer(message.metadata.dst_node_id, message)
             if answer is not None:
                 replies.append(Message(answer, reply_to=message))
@@ -94,20 +95,25 @@ def config(**settings):
 
 
 def run_here(path, tamper=lambda client, round_, content: content, **settings):
-    """Our server loop and our ClientApp in this process, with new node ids each time."""
+    """The local engine in this process, with new node ids and a new order of turns each time."""
     resolved = config(**settings)
     nodes = random.sample(range(2, 10**9), resolved.clients)
 
-    def answer(node, message):
-        context = Context(1, node, {"partition-id": nodes.index(node)}, RecordDict(), {})
-        number = message.content["config"]["server-round"]
-        return tamper(nodes.index(node), number, client_app(message, context).content)
+    def deliver(turns, timeout):
+        for message, context in random.sample(turns, len(turns)):
+            reply = client_app(message, context)
+            answer = reply.error if reply.has_error() else reply.content
+            answer = tamper(
+                nodes.index(context.node_id), message.content["config"]["server-round"], answer
+            )
+            if answer is not None:
+                yield Message(answer, reply_to=message), context
 
     folder = RunFolder(path)
     folder.check_usable(resolved, resume=True)
     folder.begin(resolved)
-    grid, partitions = Grid(nodes, answer), {str(at): node for at, node in enumerate(nodes)}
-    run_experiment(grid, partial(Simulated, grid, partitions), folder)
+    grid = LocalGrid(nodes, deliver)
+    run_experiment(grid, partial(Simulated, grid, grid.partitions), folder)
     return folder
 
 

@@ -51,8 +51,9 @@ def run_with_progress(
         figures="",
         visible=len(waiting) > 1,
     )
-    current = progress.add_task("Starting Flower", total=None, figures="")
+    current = progress.add_task("Starting", total=None, figures="")
     shown: set[RunFolder] = set()
+    told: set[RunFolder] = set()
 
     def watch(folder: RunFolder) -> None:
         summary, label, total = folder.summary(), runs[folder][0], totals[folder]
@@ -68,7 +69,8 @@ def run_with_progress(
         ended = summary["status"] != "interrupted"
         done[folder] = total if ended else rounds
         progress.update(overall, completed=sum(done.values()))
-        if ended and len(runs) > 1:
+        if ended and len(runs) > 1 and folder not in told:
+            told.add(folder)
             result = f"failed: {summary['error']}" if "error" in summary else figures(summary)
             console.print(f"[{waiting.index(folder) + 1}/{len(waiting)}] {label}: {result}")
 

@@ -17,7 +17,7 @@ from fedthorn.deploy.control import control, registered
 from fedthorn.errors import InputError, RunError, unknown
 from fedthorn.launch.bundle import write_app
 from fedthorn.launch.processes import kept, program, scratch_folder
-from fedthorn.launch.watching import Watch, follow
+from fedthorn.launch.watching import Watch, await_log, follow
 from fedthorn.runs.folder import RunFolder
 
 
@@ -60,8 +60,13 @@ class SuperLink:
         app = write_app(scratch, [folder], _own_model_code(folder.config()))
         submit = [program("flwr"), "run", str(app), "own", "--stream"]
         with log.open("ab") as output, kept(submit, scratch, output=output) as run:
+
+            def why_ended() -> str | None:
+                return "Flower ended before the run did" if run.ended else None
+
             try:
-                follow(folder, lambda: run.ended, log, watch)
+                if not follow(folder, why_ended, log, watch):
+                    await_log(why_ended)
             except KeyboardInterrupt:
                 self._stop(folder)
                 raise

@@ -51,6 +51,12 @@ class Kept:
     def ended(self) -> bool:
         return self.process.poll() is not None
 
+    def end(self) -> None:
+        """Close the keeper's input, and wait until it has cleaned up."""
+        if self.process.stdin:
+            self.process.stdin.close()
+        self.process.wait()
+
     def descendants(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             return psutil.Process(self.process.pid).children(recursive=True)
@@ -95,4 +101,4 @@ def kept(
     try:
         yield Kept(process)
     finally:
-        process.communicate()  # closes its input, and waits until it has cleaned up
+        Kept(process).end()

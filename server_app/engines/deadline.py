@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 
 import httpx
-from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
+from flwr.app import Message
 from flwr.serverapp import Grid
+
+from fedthorn.launch.flower_internals import UNKNOWN_ERROR, error_reply
 
 POLL_SECONDS = 1.0
 
@@ -36,7 +37,7 @@ def exchange(grid: Grid, messages: Sequence[Message], timeout: float) -> list[Me
                 log.warning("Cannot reach the SuperLink: %s", error)
             except Exception as error:  # a site can put anything in its reply
                 reason = f"the reply could not be decoded ({type(error).__name__})"
-                replies.append(Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message))
+                replies.append(error_reply(message, UNKNOWN_ERROR, reason))
                 return
             time.sleep(POLL_SECONDS)
 

@@ -1,4 +1,4 @@
-"""Clients in Flower's simulation engine, named by their partitions."""
+"""Simulated clients, on either engine, named by their partitions."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -6,15 +6,16 @@ from statistics import fmean
 from typing import Any
 
 from flwr.app import Message, MessageType, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedthorn.attacks.roles import attacking, coalition
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
+from fedthorn.launch.flower_internals import CLIENT_RAISED
 from fedthorn.launch.sources import code_digest
 from fedthorn.runs.folder import Record
+from fedthorn.server_app.engines.nursery import worker_died
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import steps_per_epoch
 
@@ -53,24 +54,33 @@ class Simulated:
     ) -> None:
         self.grid, self.nodes, self.config = grid, nodes, config
         self.data, self.seed = prepare(config), config.seed
+        self._round = 0
 
     def roll_call(self) -> Mapping[str, int | None]:
         return {str(client): self.nodes[str(client)] for client in self.data.active}
 
     def order(self, client: str, round_: int) -> Instructions:
+        self._round = round_
         return Instructions(config=self.config, round=round_)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
         replies = list(self.grid.send_and_receive(messages, timeout=self.config.round_timeout))
         for reply in replies:
-            # An exception in a client costs it its turn. Any other error means that a worker is
-            # gone, and Ray never replaces one while Flower keeps handing it messages.
-            if reply.has_error() and reply.error.code != ErrorCode.CLIENT_APP_RAISED_EXCEPTION:
-                raise RunError(
-                    "A simulation worker died, perhaps for lack of memory. The finished rounds "
-                    f"are kept; continue with --resume. ({printable(reply.error.reason)})"
-                )
+            if reply.has_error():
+                self._check_survivable(reply)
         return replies
+
+    def _check_survivable(self, failure: Message) -> None:
+        """An exception costs an honest client its turn. Anything else ends the run."""
+        reason = printable(failure.error.reason, 500)
+        if failure.error.code != CLIENT_RAISED:  # Ray never replaces a worker, and keeps using it
+            raise worker_died(f"is gone, perhaps for lack of memory ({reason})")
+        for client in attacking(self.config, self.data, self._round):
+            if self.nodes[str(client)] == failure.metadata.src_node_id:
+                raise RunError(
+                    f"The attacker {client} crashed in round {self._round}, so the figures would "
+                    f"show a defended attack that never happened. {reason}"
+                )
 
     def typical_steps(self, counts: Sequence[float]) -> int:
         sizes = (len(self.data.shares[client]) for client in self.data.active)

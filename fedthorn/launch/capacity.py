@@ -1,0 +1,48 @@
+"""How many workers, and how many runs at once, this machine has room for."""
+
+import shutil
+from collections.abc import Sequence
+
+import psutil
+
+from fedthorn.config.schema import Config
+from fedthorn.strategies.numerics.threads import cores
+from fedthorn.tasks.catalog import is_text
+
+WORKERS_PER_GPU = 4
+
+
+def gpu_limit(configs: Sequence[Config]) -> int | None:
+    """Each worker on a GPU holds a CUDA context and a model there. None if no GPU is used."""
+    if not shutil.which("nvidia-smi"):  # spares importing torch
+        return None
+    import torch
+
+    gpus = torch.cuda.device_count()
+    used = [1 if ":" in c.device else gpus for c in configs if c.device != "cpu" and gpus]
+    return WORKERS_PER_GPU * min(used) if used else None
+
+
+def worker_count(configs: Sequence[Config]) -> int:
+    """One for each core, as far as memory, GPUs and the clients of a round go."""
+    sampled = max(config.sampled_of(config.clients) for config in configs)
+    return max(1, min(cores(), sampled, _room(configs) - 1, gpu_limit(configs) or sampled))
+
+
+def share_machine(configs: Sequence[Config]) -> tuple[int, list[int]]:
+    """How many runs train at once, and each run's workers.
+
+    A run's workers rest while its server aggregates and saves, so runs side by side end sooner.
+    But each needs a server's memory, and a GPU is full with one.
+    """
+    at_once = min(len(configs), cores(), (_room(configs) - cores()) // 2)
+    if at_once < 2 or gpu_limit(configs):
+        return 1, [worker_count(configs)] * len(configs)
+    waves = [configs[first : first + at_once] for first in range(0, len(configs), at_once)]
+    return at_once, [-(-cores() // len(wave)) for wave in waves for _ in wave]
+
+
+def _room(configs: Sequence[Config]) -> int:
+    """How many processes fit in the free memory."""
+    each = (3 if any(is_text(config.dataset) for config in configs) else 1) << 30
+    return psutil.virtual_memory().available // each

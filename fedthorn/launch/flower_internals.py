@@ -1,0 +1,47 @@
+"""All that the engines need from beyond Flower's public API. A new Flower is checked here."""
+
+import sys
+from uuid import uuid4
+
+from flwr.app import Error, Message, RecordDict
+from flwr.app.message.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run as Run
+from flwr.supercore.task_identity import TaskIdentity
+
+CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
+UNKNOWN_ERROR = ErrorCode.UNKNOWN
+
+
+def enter_run() -> Run:
+    """Flower refuses to make a Message outside a run."""
+    TaskIdentity.run_id = TaskIdentity.task_id = 1
+    TaskIdentity.node_id = SUPERLINK_NODE_ID
+    return Run.create_empty(1)
+
+
+def give_id(message: Message) -> str:
+    """Flower's own grids set the id like this, since it has no setter."""
+    message.metadata.__dict__["_message_id"] = str(uuid4())
+    return message.metadata.message_id
+
+
+def with_content(message: Message, content: RecordDict) -> Message:
+    return make_message(message.metadata, content)
+
+
+def error_reply(message: Message, code: int, reason: str) -> Message:
+    return Message(Error(code, reason), reply_to=message)
+
+
+def is_simulation(grid: Grid) -> bool:
+    from flwr.superlink.grid.inmemory_grid import InMemoryGrid  # takes a second
+
+    return isinstance(grid, InMemoryGrid)
+
+
+def in_simulation_worker() -> bool:
+    """Flower simulates clients in Ray actors. A SuperNode runs them in a plain process."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())

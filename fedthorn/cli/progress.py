@@ -53,7 +53,6 @@ def run_with_progress(
     )
     current = progress.add_task("Starting", total=None, figures="")
     shown: set[RunFolder] = set()
-    told: set[RunFolder] = set()
 
     def watch(folder: RunFolder) -> None:
         summary, label, total = folder.summary(), runs[folder][0], totals[folder]
@@ -69,8 +68,7 @@ def run_with_progress(
         ended = summary["status"] != "interrupted"
         done[folder] = total if ended else rounds
         progress.update(overall, completed=sum(done.values()))
-        if ended and len(runs) > 1 and folder not in told:
-            told.add(folder)
+        if ended and len(runs) > 1:
             result = f"failed: {summary['error']}" if "error" in summary else figures(summary)
             console.print(f"[{waiting.index(folder) + 1}/{len(waiting)}] {label}: {result}")
 

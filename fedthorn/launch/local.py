@@ -17,7 +17,7 @@ from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder
 
 # Slow to import, and safe to import before a fork. Users' plugins may be neither.
-_SHARED_IMPORTS = ("torch", "torchvision", "transformers", "flwr_datasets")
+_SHARED_IMPORTS = ("torch", "torchvision", "transformers")
 _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     # Otherwise asking whether there is a GPU initialises CUDA, which rules out a fork.

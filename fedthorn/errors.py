@@ -21,6 +21,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} '{printable(name)}'.{hint}{listed}")
 
 
+def cause(error: BaseException) -> str:
+    """Another program's error, as a sentence of ours."""
+    return f"{type(error).__name__}: {printable(error, 300).rstrip('. ')}."
+
+
 def printable(text: object, limit: int = 200) -> str:
     """Foreign text as one short line that cannot steer a terminal or forge a log entry."""
     whole = str(text)

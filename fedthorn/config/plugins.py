@@ -1,7 +1,20 @@
 """Finding users' own modules, in every process of a run."""
 
+import ast
 import importlib
+import re
 import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import resolve_name
+from pathlib import Path
+
+from fedthorn.config.schema import Config, Mark
+from fedthorn.config.specs import is_plugin
+
+_OPTIONS = re.compile(r"""\((?:"[^"]*"|'[^']*'|[^()"'])*\)""")
 
 
 def look_in(folder: str) -> None:
@@ -9,3 +22,54 @@ def look_in(folder: str) -> None:
     if folder and folder not in sys.path:
         sys.path.append(folder)
         importlib.invalidate_caches()
+
+
+def plugin_names(config: Config) -> list[str]:
+    """Each `package.module:Name` that the run uses."""
+    values = config.to_dict()
+    chains = (_OPTIONS.sub("", values[key]) for key in ("model", *Config.keys_marked(Mark.SPEC)))
+    return [
+        name.strip() for chain in chains for name in chain.split("+") if is_plugin(name.strip())
+    ]
+
+
+def plugin_files(config: Config) -> dict[str, Path]:
+    """The source of the run's plugins and of the user's modules that they import, by module.
+
+    Nothing is run to find them. An installed library counts only with the module that is named.
+    """
+    places = [*filter(None, [config.plugin_dir]), *sys.path]
+    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    named = [name.partition(":")[0] for name in plugin_names(config)]
+    waiting, found = list(named), dict[str, Path]()
+    while waiting:
+        module = waiting.pop()
+        ours = module.partition(".")[0] == "fedthorn"
+        if module in found or ours or not (path := _source(module, places)):
+            continue
+        if not any(map(path.is_relative_to, libraries)):
+            found[module] = path
+            waiting += [module.rpartition(".")[0], *_imports(module, path)]
+        elif module in named:
+            found[module] = path
+    return found
+
+
+def _source(module: str, places: list[str]) -> Path | None:
+    origin = None
+    for part in module.split("."):
+        if not (spec := part and PathFinder.find_spec(part, places)):
+            return None
+        origin, places = spec.origin, list(spec.submodule_search_locations or ())
+    return Path(origin) if origin and Path(origin).is_file() else None
+
+
+def _imports(module: str, path: Path) -> Iterator[str]:
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    with suppress(SyntaxError, ValueError, ImportError):  # importing it names the fault
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), package)
+                yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))

@@ -1,6 +1,7 @@
 """The one schema behind TOML files, the command line and `flwr run --run-config`."""
 
 from collections.abc import Mapping
+from enum import Flag, auto
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -10,6 +11,17 @@ from fedthorn.errors import InputError, printable, unknown
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+
+
+class Mark(Flag):
+    """What the rest of the program must know about a key. See `Settings.keys_marked`."""
+
+    SPEC = auto()  # its value is name(option=value, ...), and may name a plugin
+    PATH = auto()
+    FREE_ON_RESUME = auto()  # it does not change what the finished rounds mean
+    NOT_IDENTITY = auto()  # it does not make a run of a comparison another run
+    PRIVATE = auto()  # the server's paths and protections are none of a site's business
+    LOCAL = FREE_ON_RESUME | NOT_IDENTITY | PRIVATE  # where files lie, and what does the work
 
 
 class Settings(BaseModel):
@@ -39,6 +51,14 @@ class Settings(BaseModel):
         return tuple(name.replace("_", "-") for name in cls.model_fields)
 
     @classmethod
+    def keys_marked(cls, mark: Mark) -> tuple[str, ...]:
+        return tuple(
+            key
+            for key, field in zip(cls.key_names(), cls.model_fields.values(), strict=True)
+            if any(isinstance(note, Mark) and mark in note for note in field.metadata)
+        )
+
+    @classmethod
     def checked(cls, settings: Mapping[str, object]) -> Self:
         for key in settings:
             if key not in cls.key_names():
@@ -63,11 +83,11 @@ class Config(Settings):
     """Every setting of a run. The defaults here suit digits; `resolve` adapts them to the data."""
 
     dataset: str = "digits"
-    data_dir: str = ""
+    data_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     text_column: str = "text"
     label_column: str = "label"
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    partition: str = "dirichlet(alpha=1.0)"
+    partition: Annotated[str, Mark.SPEC] = "dirichlet(alpha=1.0)"
     samples_per_client: CountOrZero = 0
     test_samples: CountOrZero = 0
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
@@ -80,10 +100,10 @@ class Config(Settings):
 
     clients: Annotated[int, Field(ge=1, le=10_000)] = 20
     fraction_train: Share = 1.0
-    rounds: Annotated[int, Field(ge=1, le=100_000)] = 30
+    rounds: Annotated[int, Field(ge=1, le=100_000), Mark.FREE_ON_RESUME] = 30
     evaluate_every: Count = 1
-    round_timeout: Positive = 3600.0
-    quorum: Share = 0.5
+    round_timeout: Annotated[Positive, Mark.FREE_ON_RESUME, Mark.NOT_IDENTITY] = 3600.0
+    quorum: Annotated[Share, Mark.FREE_ON_RESUME] = 0.5
 
     local_epochs: Annotated[int, Field(ge=1, le=10_000)] = 2
     batch_size: Count = 16
@@ -91,23 +111,23 @@ class Config(Settings):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegative = 5e-4
 
-    attack: str = "none"
-    trigger: str = "auto"
+    attack: Annotated[str, Mark.SPEC] = "none"
+    trigger: Annotated[str, Mark.SPEC] = "auto"
     malicious_fraction: Proportion = 0.2
     poison_rate: Proportion = 0.5
     source_class: CountOrZero = 0
     target_class: CountOrZero = 5
 
-    defense: str = "thorn"
-    strategy: str = "fedavg"
-    gate: str = "off"
-    on_alarm: str = "exclude"
+    defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
+    strategy: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "fedavg"
+    gate: Annotated[str, Mark.PRIVATE] = "off"
+    on_alarm: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "exclude"
     save_sketches: bool = False
 
-    plugin_dir: str = ""
-    engine: Literal["auto", "local", "ray"] = "auto"
-    tensorboard: bool = False
-    device: Device = "auto"
+    plugin_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
+    engine: Annotated[Literal["auto", "local", "ray"], Mark.LOCAL] = "auto"
+    tensorboard: Annotated[bool, Mark.LOCAL] = False
+    device: Annotated[Device, Mark.FREE_ON_RESUME, Mark.PRIVATE] = "auto"
     precision: Literal["float32", "mixed"] = "float32"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 

@@ -1,18 +1,20 @@
 """What a deployed site decides for itself. The server's run config cannot change any of it."""
 
-from fedthorn.config.schema import Device, Proportion, Settings
+from typing import Annotated
+
+from fedthorn.config.schema import Device, Mark, Proportion, Settings
 from fedthorn.config.specs import CountOrZero
 
 
 class Site(Settings):
     """Without `data`, a site trains on a share of the run's standard dataset."""
 
-    data: str = ""
-    data_dir: str = ""
+    data: Annotated[str, Mark.PATH] = ""
+    data_dir: Annotated[str, Mark.PATH] = ""
     text_column: str = "text"
     label_column: str = "label"
     device: Device = "auto"
-    plugin_dir: str = ""
+    plugin_dir: Annotated[str, Mark.PATH] = ""
     attack: str = "none"
     poison_rate: Proportion = 0.5
     source_class: CountOrZero | None = None

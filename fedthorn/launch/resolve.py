@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import coalition
 from fedthorn.config import plugins
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import without_auto
-from fedthorn.config.specs import Spec, is_plugin
+from fedthorn.config.specs import Spec
 from fedthorn.detectors.responses import make_response
 from fedthorn.errors import InputError, unknown
 from fedthorn.strategies.core.defense import check_replies
@@ -18,30 +17,8 @@ from fedthorn.strategies.defenses import make_defense
 from fedthorn.tasks import catalog
 from fedthorn.tasks.partitions import make_partition
 
-_LARGE_IMAGE_SETS: dict[str, Any] = {
-    "clients": 50,
-    "fraction-train": 0.5,
-    "rounds": 40,
-    "partition": "dirichlet(alpha=0.5)",
-    "local-epochs": 1,
-    "batch-size": 64,
-}
-_TEXT: dict[str, Any] = {
-    "model": "distilbert",
-    "clients": 10,
-    "rounds": 10,
-    "partition": "iid",
-    "local-epochs": 1,
-    "weight-decay": 0.01,
-}
-_PRESETS = {
-    "mnist": _LARGE_IMAGE_SETS,
-    "fashion-mnist": _LARGE_IMAGE_SETS,
-    "svhn": _LARGE_IMAGE_SETS | {"model": "vgg9"},
-    "cifar10": _LARGE_IMAGE_SETS | {"model": "vgg9"},
-}
 _CLASS_KEYS = ("source-class", "target-class")
-_SPEC_KEYS = ("partition", "attack", "defense", "on-alarm")
+_SPEC_KEYS = Config.keys_marked(Mark.SPEC)
 
 
 def resolve(settings: Mapping[str, object]) -> Config:
@@ -60,19 +37,17 @@ def resolve(settings: Mapping[str, object]) -> Config:
         given["device"] = str(given["device"]).lower()
 
     dataset = catalog.dataset_name(Config.checked(given).dataset)
-    preset = _TEXT if catalog.is_text(dataset) else _PRESETS.get(dataset, {})
-    config = _tidied(Config.checked(preset | given | {"dataset": dataset}))
+    task = catalog.task_of(Config.checked(given | {"dataset": dataset}))
+    config = _tidied(Config.checked({**task.preset(dataset), **given, "dataset": dataset}))
     _check_specs(config)
+    defaults = {k: value for k, value in task.derived(config, given).items() if k not in given}
+    config = Config.checked(config.to_dict() | defaults)
 
     derived: dict[str, object] = {"target-class": 1, **wanted_classes}
     if dataset not in catalog.AT_SITES:  # whose classes are not known until the sites answer
         classes = catalog.class_names(config)
         derived["target-class"] = min(5, len(classes) - 1)
         derived |= {key: _class_number(key, name, classes) for key, name in wanted_classes.items()}
-    if catalog.is_text(dataset):
-        from fedthorn.tasks.pretrained import suited_learning_rate
-
-        derived["learning-rate"] = given.get("learning-rate", suited_learning_rate(config))
     config = Config.checked(config.to_dict() | derived)
     if make_attack(config.attack).has_trigger and config.source_class == config.target_class:
         raise InputError(
@@ -85,12 +60,11 @@ def _tidied(config: Config) -> Config:
     """One spelling for each name, and absolute paths, since Flower runs in another folder."""
     values = config.to_dict()
     values |= {key: str(Spec.parse(values[key])) for key in _SPEC_KEYS}
-    names = [config.model, *(Spec.parse(values[key]).name for key in _SPEC_KEYS)]
-    if config.plugin_dir or any(map(is_plugin, names)):
+    if config.plugin_dir or plugins.plugin_names(config):
         values["plugin-dir"] = _absolute(config.plugin_dir or ".")
         plugins.look_in(values["plugin-dir"])
     values["data-dir"] = _absolute(config.data_dir or catalog.default_data_dir())
-    values["model"] = catalog.model_name(config.model, config.dataset)
+    values["model"] = catalog.model_name(config)
     values["gate"] = config.gate.lower()
     if values["gate"] not in ("off", "default"):
         if not Path(config.gate).expanduser().exists():
@@ -111,8 +85,6 @@ def _check_specs(config: Config) -> None:
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
     if config.image_channels == 2:
         raise InputError("image-channels must be 1 for grey or 3 for colour.")
-    if not catalog.is_text(config.dataset) and (config.train_layers or config.dropout):
-        raise InputError("train-layers and dropout apply to text models only. Leave them out.")
 
 
 def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int:

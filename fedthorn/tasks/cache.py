@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,29 @@ from platformdirs import user_cache_path
 from fedthorn.runs.files import replacing
 
 
-def cached(depends_on: Iterable[object], make: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+def cached(
+    depends_on: Iterable[object], make: Callable[[], NDArray[Any]], shelf: str = "prepared"
+) -> NDArray[Any]:
     digest = hashlib.sha256()
     for part in map(str, depends_on):
         digest.update(f"{len(part)} {part}".encode(errors="surrogatepass"))
-    path = user_cache_path("fedthorn") / "prepared" / f"{digest.hexdigest()}.npy"
-    if not path.is_file():
-        array = make()
-        # This is the user's data in another form, so only its owner may read it.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            np.save(file, array)
-    loaded: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
-    return loaded
+    path = user_cache_path("fedthorn") / shelf / f"{digest.hexdigest()}.npy"
+    with suppress(OSError, ValueError, EOFError):  # it is missing, or cut short
+        return _mapped(path)
+    array = make()
+    # This is the user's data in another form, so only its owner may read it.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.save(file, array)
+    return _mapped(path)
+
+
+def versions(paths: Iterable[Path]) -> list[str]:
+    """What changes whenever a file does. A copy can keep its mtime, but not its ctime."""
+    stats = ((path, path.stat()) for path in paths)
+    return [f"{path} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in stats]
+
+
+def _mapped(path: Path) -> NDArray[Any]:
+    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
+    return array

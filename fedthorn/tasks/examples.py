@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Rows = NDArray[np.intp]
+Shape = tuple[int, ...]
 
 PADDING = -1
 

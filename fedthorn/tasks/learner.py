@@ -1,11 +1,9 @@
 """A model on its device: loading and reading its arrays, training it, and predicting."""
 
-import inspect
 from collections.abc import Callable, Hashable
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,14 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
-from fedthorn.config.specs import load_plugin
-from fedthorn.errors import InputError, printable
+from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Layout, Model
-from fedthorn.tasks.catalog import is_text
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.devices import choose_device, half_precision, has_room_for_data
-from fedthorn.tasks.examples import Examples, Rows
-from fedthorn.tasks.networks import NETWORKS
+from fedthorn.tasks.examples import Examples, Rows, Shape
+from fedthorn.tasks.randomness import forked_rng, seed_rng, seeded_everywhere
 
 
 @dataclass(frozen=True)
@@ -32,39 +29,39 @@ class Hooks:
 
 
 class Learner:
-    def __init__(self, config: Config, input_shape: tuple[int, ...], classes: int) -> None:
-        self.config = config
+    def __init__(self, config: Config, input_shape: Shape, classes: int) -> None:
+        self.config, self._sizes = config, (input_shape, classes)
         self.device = choose_device(config.device)
-        self.reads_text = is_text(config.dataset)
-        torch.manual_seed(config.seed)
-        if self.reads_text:
-            from fedthorn.tasks.language import load_classifier
-
-            self.model = load_classifier(config, classes).to(self.device)
-        else:
-            self.model = _image_model(config.model, input_shape, classes).to(self.device)
+        with seeded_everywhere(config.seed):
+            self.network = task_of(config).network(config, input_shape, classes)
+        self.model = self.network.module.to(self.device)
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        if not self.trainable:
+            raise InputError(f"The model '{config.model}' has no parameters to train.")
         # Frozen parameters are the same everywhere, and tied ones need sending only once.
         unsent = dict(self.model.named_parameters(remove_duplicate=False)).keys() - self.trainable
-        self.sent = [name for name in self.model.state_dict() if name not in unsent]
+        self.sent = [name for name in self._state() if name not in unsent]
         self.initial = self.arrays()
         self.layout = Layout({name: tuple(p.shape) for name, p in self.trainable.items()})
         self.half = half_precision(self.device) if config.precision == "mixed" else None
         self._resident: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def clone(self) -> "Learner":
-        shared = (self.initial, self._resident)
-        return deepcopy(self, {id(part): part for part in shared})
+        """Built anew, since many modules cannot be copied: those with weight_norm, for one."""
+        with forked_rng(self.device):
+            twin = Learner(self.config, *self._sizes)
+        twin.load(self.arrays())
+        twin.initial, twin._resident = self.initial, self._resident
+        return twin
 
     def arrays(self, *, whole: bool = False) -> dict[str, NDArray[Any]]:
         """Copies of the arrays that travel, or of the whole model."""
-        state = self.model.state_dict()
-        names = state if whole else self.sent
-        return {name: state[name].cpu().numpy().copy(order="C") for name in names}
+        state = self._state()
+        return {name: _to_numpy(state[name]) for name in (state if whole else self.sent)}
 
     @torch.no_grad()
     def load(self, arrays: Model) -> None:
-        state = self.model.state_dict()
+        state = self._state()
         for name in self.sent:
             state[name].copy_(torch.tensor(arrays[name]))
 
@@ -81,34 +78,38 @@ class Learner:
         Data that never changes may stay on the GPU, under the name `keep_as`.
         """
         hooks = hooks or Hooks()
-        torch.manual_seed(seed)
+        seed_rng(self.device, seed)
         self.model.train()
-        parameters = list(self.trainable.values())
-        optimizer = self._optimizer(parameters)
+        optimizer = self.network.optimizer(list(self.trainable.values()), self.config)
         scaler = torch.GradScaler(self.device.type, enabled=self.half == torch.float16)
         inputs, labels = self._on_device(data, keep_as)
         total = torch.zeros((), device=self.device)
-        for parameter in parameters if self.reads_text else ():
-            parameter.grad = torch.zeros_like(parameter)
         for rows in _batches(len(data), self.config.batch_size, steps, seed):
             batch = torch.from_numpy(rows).to(self.device)
-            optimizer.zero_grad(set_to_none=not self.reads_text)
+            optimizer.zero_grad()
             with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-                loss = nn.functional.cross_entropy(self._logits(inputs[batch]), labels[batch])
+                logits = self.network.logits(inputs[batch])
+                loss = nn.functional.cross_entropy(logits, labels[batch])
             scaler.scale(hooks.loss(self.model, loss)).backward()
-            scaler.step(optimizer)
+            scaler.step(cast(torch.optim.Optimizer, optimizer))
             scaler.update()
             with torch.no_grad():
                 hooks.after_step(self.model)
                 total += loss
-        optimizer.zero_grad()
+        self.model.zero_grad()
         return float(total) / steps
 
-    @torch.inference_mode()
+    @torch.no_grad()  # what a module keeps from inference mode could not be trained with later
     def logits(self, data: Examples) -> NDArray[np.float32]:
         self.model.eval()
-        batches = torch.tensor(data.inputs).split(32 if self.reads_text else 128)
-        return torch.cat([self._logits(batch.to(self.device)) for batch in batches]).cpu().numpy()
+        batches = torch.tensor(data.inputs).split(self.network.prediction_batch)
+        logits = [self.network.logits(batch.to(self.device)) for batch in batches]
+        return torch.cat(logits).float().cpu().numpy()
+
+    def _state(self) -> dict[str, Tensor]:
+        """A module's extra state can be anything, and stays where it is."""
+        state = self.model.state_dict()
+        return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
     def _on_device(self, data: Examples, name: Hashable) -> tuple[Tensor, Tensor]:
         if name in self._resident:
@@ -118,21 +119,10 @@ class Learner:
             self._resident[name] = inputs, labels
         return inputs, labels
 
-    def _logits(self, inputs: Tensor) -> Tensor:
-        if self.reads_text:
-            from fedthorn.tasks.language import text_logits
 
-            return text_logits(self.model, inputs)
-        logits: Tensor = self.model(inputs / 255)
-        return logits
-
-    def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        config = self.config
-        common: dict[str, Any] = {"weight_decay": config.weight_decay, "fused": True}
-        if self.reads_text:
-            betas = (config.momentum, 0.999)
-            return torch.optim.AdamW(parameters, config.learning_rate, betas, **common)
-        return torch.optim.SGD(parameters, config.learning_rate, config.momentum, **common)
+def _to_numpy(tensor: Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16, and float32 holds it exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy().copy("C")
 
 
 def make_learner(config: Config, data: Data) -> Learner:
@@ -155,26 +145,3 @@ def _batches(examples: int, batch_size: int, steps: int, seed: int) -> list[Rows
         batches += np.split(rng.permutation(examples), cuts)
     # BatchNorm refuses one example, and the same one twice has the same mean loss.
     return [np.repeat(rows, 2) if len(rows) == 1 else rows for rows in batches[:steps]]
-
-
-def _image_model(name: str, input_shape: tuple[int, ...], classes: int) -> nn.Module:
-    try:
-        if name in NETWORKS:
-            built_in: nn.Module = NETWORKS[name](input_shape, classes)
-            return built_in.to(memory_format=torch.channels_last)
-        factory = load_plugin("model", name)
-        offered = {"input_shape": input_shape, "num_classes": classes}
-        asked = inspect.signature(factory).parameters
-        model: nn.Module = factory(**{key: value for key, value in offered.items() if key in asked})
-        with torch.no_grad():
-            shape = tuple(model.eval()(torch.zeros(2, *input_shape)).shape)
-    except InputError:
-        raise
-    except Exception as error:  # the user's own code may raise anything
-        raise InputError(
-            f"The model '{name}' does not work on images of shape {input_shape}: "
-            f"{type(error).__name__}: {printable(error)}"
-        ) from error
-    if shape != (2, classes):
-        raise InputError(f"The model '{name}' gives {shape[1:]} outputs for {classes} classes.")
-    return model

@@ -9,11 +9,11 @@ from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.errors import InputError
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks import folders, labels, texts
-from fedthorn.tasks.catalog import is_text
+from fedthorn.tasks import labels
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data, Split, hold_out
-from fedthorn.tasks.examples import Examples, Source
-from fedthorn.tasks.pretrained import tokenised
+from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.task import Task
 
 
 class UnusableDataError(InputError):
@@ -21,27 +21,22 @@ class UnusableDataError(InputError):
 
 
 def own_labels(site: Site) -> tuple[str, ...]:
-    path = Path(site.data)
-    if not path.exists():
-        raise InputError(f"The data {path} does not exist.")
-    if path.is_dir():
-        train, test = folders.list_images(path)
-        return labels.in_order(label for label, _ in train + test)
-    return _table(site).classes
+    return _task_at(site).site_labels(site)
+
+
+def own_facts(site: Site) -> dict[str, str]:
+    """For the server to pass to `Task.agreed`."""
+    return dict(_task_at(site).site_facts(site))
 
 
 def own_data(
     config: Config, site: Site, classes: Sequence[str], shape: Sequence[int], *, evaluates: bool
 ) -> Data:
     """One client's share. If the site `evaluates` the model, a test set is held out of it."""
-    if Path(site.data).is_dir() == is_text(config.dataset):
-        raise UnusableDataError(f"the run needs {'text' if is_text(config.dataset) else 'images'}")
-    if is_text(config.dataset):
-        source = _table(site)
-        inputs = tokenised(source.inputs, config.model, config.max_tokens)
-    else:
-        source = folders.load(Path(site.data), size=shape[-1], channels=shape[0])
-        inputs = source.inputs
+    if (task := task_of(config)) is not _task_at(site):
+        raise UnusableDataError(f"the run needs {task.name}")
+    source = task.load_site(config, site, tuple(shape))
+    inputs = task.encode(config, source).inputs
     agreed = {labels.tidy(label): number for number, label in enumerate(classes)}
     if strangers := set(source.classes) - agreed.keys():
         raise UnusableDataError(f"{len(strangers)} of this site's labels are not in the run's list")
@@ -56,5 +51,9 @@ def own_data(
     return Data(config, Examples(inputs, numbers), tuple(classes), rows, only_share=train)
 
 
-def _table(site: Site) -> Source:
-    return texts.load_part(Path(site.data), site.text_column, site.label_column)
+def _task_at(site: Site) -> Task:
+    path = Path(site.data).absolute()
+    if not path.exists():
+        raise InputError(f"The data {path} does not exist.")
+    columns = {"text-column": site.text_column, "label-column": site.label_column}
+    return task_of(Config.checked({"dataset": str(path), **columns}))

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from fedthorn import InputError
-from fedthorn.tasks import folders
+from fedthorn.tasks.images import folders
 from tests.support import run_here
 
 _LIT = {"bar": np.s_[6:10, :], "post": np.s_[:, 6:10], "dot": np.s_[:6, :6]}

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from fedthorn import InputError
-from fedthorn.tasks import pretrained, texts
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import Learner, make_learner
+from fedthorn.tasks.text import pretrained
+from fedthorn.tasks.text import sources as texts
 from tests.support import SMALL_BERT, config, run_here, write_reviews
 
 ROWS = [

@@ -4,7 +4,7 @@ import gzip
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ _FIRST_LABELS = {
 }
 
 
+@lru_cache(maxsize=2)
 def load(dataset: str, folder: Path) -> Source:
     try:
         train, *test = LOADERS[dataset](folder)

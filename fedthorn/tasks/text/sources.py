@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,20 @@ import numpy as np
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks import labels
 from fedthorn.tasks.examples import Source
-from fedthorn.tasks.tables import Row, find_columns, is_blank, read_rows
+from fedthorn.tasks.text.rows import Row, find_columns, is_blank, read_rows
 
 
+def origin(dataset: str, data_dir: Path) -> str:
+    """A path, or `hf:...`."""
+    if dataset != "imdb":
+        return dataset
+    saved = [data_dir / f"imdb.{suffix}" for suffix in ("parquet", "jsonl", "csv", "tsv")]
+    return next((str(path) for path in saved if path.is_file()), "hf:stanfordnlp/imdb")
+
+
+@lru_cache(maxsize=2)
 def load(dataset: str, data_dir: Path, text_column: str, label_column: str) -> Source:
-    if dataset == "imdb":
-        saved = [data_dir / f"imdb.{suffix}" for suffix in ("parquet", "jsonl", "csv", "tsv")]
-        dataset = next((str(path) for path in saved if path.is_file()), "hf:stanfordnlp/imdb")
+    dataset = origin(dataset, data_dir)
     if dataset.startswith("hf:"):
         return _from_hub(dataset[3:], data_dir, text_column, label_column)
     return _source(dataset, read_rows(Path(dataset), text_column, label_column))

@@ -1,0 +1,125 @@
+"""Images, as uint8 arrays of (channels, height, width)."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.schema import Config
+from fedthorn.config.site import Site
+from fedthorn.config.specs import is_plugin
+from fedthorn.errors import InputError
+from fedthorn.tasks import labels
+from fedthorn.tasks.examples import Shape, Source
+from fedthorn.tasks.images import folders, standard
+from fedthorn.tasks.task import Task
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.network import Network
+
+_DATASETS = {
+    "digits": "1,797 images of 8x8, embedded",
+    "mnist": "70,000 handwritten digits of 28x28",
+    "fashion-mnist": "70,000 images of clothes, 28x28",
+    "svhn": "99,289 colour images of house numbers, 32x32",
+    "cifar10": "60,000 colour images, 32x32",
+}
+_MODELS = {
+    "small-cnn": "Two convolutions and two linear layers; 106k parameters at 28x28",
+    "cnn": "The FedDLAD paper's CNN for the dataset: one of the next two",
+    "cnn-mnist": "Five padded convolutions and two linear layers",
+    "cnn-fashion": "Five unpadded convolutions and four linear layers; 2.1M parameters",
+    "vgg9": "VGG-9 with BatchNorm",
+    "paper": "The FedDLAD paper's model for the dataset: vgg9 for colour images, else cnn",
+}
+_LARGE_SETS: dict[str, object] = {
+    "clients": 50,
+    "fraction-train": 0.5,
+    "rounds": 40,
+    "partition": "dirichlet(alpha=0.5)",
+    "local-epochs": 1,
+    "batch-size": 64,
+}
+_PRESETS = {
+    "mnist": _LARGE_SETS,
+    "fashion-mnist": _LARGE_SETS,
+    "svhn": _LARGE_SETS | {"model": "vgg9"},
+    "cifar10": _LARGE_SETS | {"model": "vgg9"},
+}
+
+
+class Images(Task):
+    name = "images"
+    site_dataset = "site-images"
+    datasets = _DATASETS
+    models = _MODELS
+    triggers = ("square", "cross")
+    worker_bytes = 1 << 30
+
+    def recognises(self, config: Config) -> bool:
+        return Path(config.dataset).is_absolute() and Path(config.dataset).is_dir()
+
+    def preset(self, dataset: str) -> Mapping[str, object]:
+        return _PRESETS.get(dataset, {})
+
+    def model_name(self, name: str, dataset: str) -> str | None:
+        if name == "paper" and dataset in ("svhn", "cifar10"):
+            return "vgg9"
+        if name in ("cnn", "paper"):
+            return "cnn-fashion" if dataset == "fashion-mnist" else "cnn-mnist"
+        return name if name in self.models or is_plugin(name) else None
+
+    def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
+        if config.train_layers or config.dropout:
+            raise InputError("train-layers and dropout apply to text models only. Leave them out.")
+        return {}
+
+    def load(self, config: Config) -> Source:
+        if config.dataset in self.datasets:
+            return standard.load(config.dataset, Path(config.data_dir))
+        return folders.load(Path(config.dataset), config.image_size, config.image_channels)
+
+    def class_names(self, config: Config) -> tuple[str, ...]:
+        if config.dataset in self.datasets:
+            return standard.CLASSES.get(config.dataset, standard.DIGITS)
+        return super().class_names(config)
+
+    def own_files(self, config: Config) -> Mapping[str, Path]:
+        if not self.recognises(config):
+            return {}
+        train, test = folders.list_images(Path(config.dataset))
+        return {path.relative_to(config.dataset).as_posix(): path for _, path in train + test}
+
+    def site_labels(self, site: Site) -> tuple[str, ...]:
+        train, test = folders.list_images(Path(site.data))
+        return labels.in_order(label for label, _ in train + test)
+
+    def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
+        return folders.load(Path(site.data), size=shape[-1], channels=shape[0])
+
+    def input_shape(self, config: Config) -> Shape:
+        return config.image_channels, config.image_size, config.image_size
+
+    def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
+        from PIL import Image
+
+        file = io.BytesIO()
+        pixels = encoded[0] if len(encoded) == 1 else np.moveaxis(encoded, 0, -1)
+        Image.fromarray(pixels).save(file, "PNG")
+        return {"png": base64.b64encode(file.getvalue()).decode()}
+
+    def network(self, config: Config, shape: Shape, classes: int) -> "Network":
+        from fedthorn.tasks.images.classifier import ImageClassifier
+
+        return ImageClassifier(config.model, shape, classes)
+
+    def trial_inputs(self, config: Config, shape: Shape) -> NDArray[Any]:
+        return np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
+
+    def is_proven(self, config: Config) -> bool:
+        # Without padding, cnn-fashion needs a certain size.
+        return config.model in self.models and config.model != "cnn-fashion"

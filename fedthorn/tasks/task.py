@@ -1,0 +1,104 @@
+"""What a kind of data must know about itself. Quick to import, as each kind's own class is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from fedthorn.config.schema import Config
+from fedthorn.config.site import Site
+from fedthorn.tasks.examples import Examples, Shape, Source
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.network import Network
+
+
+class Task(ABC):
+    """A kind of data. To add one, write a subclass in a folder and list it in `catalog.TASKS`.
+
+    Attributes:
+        name: The kind, as messages call it.
+        site_dataset: The dataset's name when only deployed sites hold the data.
+        datasets: The standard ones, each with a description.
+        models: The built-in ones, each with a description. The first is the default.
+        triggers: The names of the triggers that fit.
+        worker_bytes: The memory that one simulation worker needs.
+    """
+
+    name: str
+    site_dataset: str
+    datasets: Mapping[str, str]
+    models: Mapping[str, str]
+    triggers: tuple[str, ...]
+    worker_bytes: int
+
+    @abstractmethod
+    def recognises(self, config: Config) -> bool:
+        """Whether the user's own dataset, a path or `hf:...`, is of this kind."""
+
+    @abstractmethod
+    def preset(self, dataset: str) -> Mapping[str, object]:
+        """The defaults that differ from the schema's."""
+
+    @abstractmethod
+    def model_name(self, name: str, dataset: str) -> str | None:
+        """The one spelling of a model, or None if it cannot read this kind."""
+
+    @abstractmethod
+    def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
+        """Refuse settings that do not fit, and give the defaults that follow from the files."""
+
+    @abstractmethod
+    def load(self, config: Config) -> Source: ...
+
+    def class_names(self, config: Config) -> tuple[str, ...]:
+        return self.load(config).classes
+
+    @abstractmethod
+    def own_files(self, config: Config) -> Mapping[str, Path]:
+        """The user's files behind the data and the model, by names that say nothing of where."""
+
+    @abstractmethod
+    def site_labels(self, site: Site) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
+        """A deployed site's own data, which may well lack a class."""
+
+    def site_facts(self, site: Site) -> Mapping[str, str]:
+        """What a site says of its data, so that all sites prepare theirs in one way."""
+        return {}
+
+    def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
+        """The settings that follow from all sites' facts, of which a few may be lies."""
+        return {}
+
+    def encode(self, config: Config, source: Source) -> Examples:
+        """The data as the model takes it."""
+        return Examples(source.inputs, source.labels)
+
+    @abstractmethod
+    def input_shape(self, config: Config) -> Shape:
+        """The shape of one encoded example of the user's own data."""
+
+    def word_tokens(self, config: Config) -> Callable[[str], list[int]] | None:
+        """How a trigger spells a word, where inputs are made of words."""
+        return None
+
+    @abstractmethod
+    def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
+        """One input for the report to show: its `text`, or a `png` in base64."""
+
+    @abstractmethod
+    def network(self, config: Config, shape: Shape, classes: int) -> "Network":
+        """A new model, on the CPU."""
+
+    @abstractmethod
+    def trial_inputs(self, config: Config, shape: Shape) -> NDArray[Any]:
+        """Two inputs, one of them the largest that the run allows, to try a model on."""
+
+    @abstractmethod
+    def is_proven(self, config: Config) -> bool:
+        """Whether the model is known to train on all such data, so that it needs no trial."""

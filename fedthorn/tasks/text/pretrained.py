@@ -1,0 +1,117 @@
+"""A transformer's files on the Hub or on disk: its size and its tokenizer."""
+
+import json
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.errors import InputError, cause, printable
+from fedthorn.tasks.cache import cached, versions
+from fedthorn.tasks.examples import PADDING
+
+_TOKENISED_AT_ONCE = 1000
+# These number their positions from just after the padding token's id.
+_OFFSET_POSITIONS = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
+    *("data2vec-text", "ibert", "longformer", "luke", "markuplm", "mpnet"),
+)
+
+
+def repository(model: str) -> str:
+    return "distilbert/distilbert-base-uncased" if model == "distilbert" else model[3:]
+
+
+def library() -> Any:
+    """transformers, quiet, and kept from asking the Hub's service to convert a model's weights."""
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def suited_learning_rate(model: str) -> float:
+    """5e-5 at BERT-base's width, and higher in proportion for narrower models."""
+    width = _size(model, "hidden_size", "dim", "d_model", "n_embd") or 768
+    return float(f"{min(5e-5 * 768 / width, 1e-3):.2g}")
+
+
+def longest_input(model: str) -> int | None:
+    """In tokens, if the model has a limit."""
+    positions = _size(model, "max_position_embeddings", "n_positions")
+    if positions and _architecture(model).get("model_type") in _OFFSET_POSITIONS:
+        return positions - 1 - int(_architecture(model).get("pad_token_id", 1) or 0)
+    return positions
+
+
+def _size(model: str, *names: str) -> int | None:
+    sizes = map(_architecture(model).get, names)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+
+@lru_cache
+def _architecture(model: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    name = repository(model)
+    try:
+        local = Path(name) / "config.json"
+        path = local if local.parent.is_dir() else Path(hf_hub_download(name, "config.json"))
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except Exception as error:  # the library has no common base for its errors
+        raise InputError(
+            f"Cannot fetch the model {name}: {printable(error)} "
+            "Check the name and the connection, or give a local copy as hf:FOLDER."
+        ) from error
+
+
+@lru_cache(maxsize=2)
+def tokenizer(model: str) -> Any:
+    name = repository(model)
+    advice = "Save the tokenizer beside the model, with tokenizer.save_pretrained(FOLDER)."
+    try:
+        loaded = library().AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, split_special_tokens=True
+        )
+    except Exception as error:  # the library has no common base for its errors
+        raise InputError(f"Cannot load the tokenizer of {name}: {cause(error)} {advice}") from error
+    # Without its files, the library makes a tokenizer of little but the special tokens.
+    if len(loaded) - len({*loaded.all_special_ids, *loaded.added_tokens_decoder}) < 2:
+        raise InputError(f"{name} has no tokenizer files, so every word is unknown. {advice}")
+    return loaded
+
+
+def word_tokens(model: str, word: str) -> list[int]:
+    return list(tokenizer(model)(f" {word}", add_special_tokens=False)["input_ids"])
+
+
+def tokenised(texts: NDArray[Any], model: str, max_tokens: int) -> NDArray[np.int32]:
+    """Token ids, computed once and then read from the user's cache by every process."""
+
+    def tokenise() -> NDArray[np.int32]:
+        tokens = np.full((len(texts), max_tokens), PADDING, dtype=np.int32)
+        for start in range(0, len(texts), _TOKENISED_AT_ONCE):
+            batch = texts[start : start + _TOKENISED_AT_ONCE].tolist()
+            for row, ids in enumerate(_encoded(tokenizer(model), batch, max_tokens), start):
+                tokens[row, : len(ids)] = ids
+        return tokens
+
+    local_files = sorted(Path(repository(model)).glob("*"))  # a local tokenizer can be edited
+    return cached(["tokens", model, max_tokens, *versions(local_files), *texts], tokenise)
+
+
+def _encoded(encode: Any, texts: list[str], max_tokens: int) -> list[list[int]]:
+    """Some vocabularies read "</s>" in a text as their end token, even when told to split it."""
+    encoded = encode(texts, truncation=True, max_length=max_tokens, return_special_tokens_mask=True)
+    unknown = encode.unk_token_id
+    special = set(encode.all_special_ids) - {unknown}
+    rows = (
+        (unknown if at in special and not framing else at for at, framing in zip(*row, strict=True))
+        for row in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+    )
+    return [[at for at in row if at is not None] or [unknown or 0] for row in rows]

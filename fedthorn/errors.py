@@ -1,15 +1,25 @@
 """The two kinds of failure that users see without a traceback, and how they are worded."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# Control codes, the marks that reorder a line, and bytes of a file's name that are not text.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
     """A setting or a file is wrong. The message names the cause and the fix."""
 
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
 
 class RunError(RuntimeError):
     """A run cannot go on. What it had finished is kept."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
@@ -24,6 +34,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 def cause(error: BaseException) -> str:
     """Another program's error, as a sentence of ours."""
     return f"{type(error).__name__}: {printable(error, 300).rstrip('. ')}."
+
+
+def escaped(text: str) -> str:
+    """All of the text, with what could steer a terminal written out, as in \\x1b."""
+    return _STEERING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable(text: object, limit: int = 200) -> str:

@@ -8,9 +8,8 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import Spec
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.catalog import is_text
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
-from fedthorn.tasks.pretrained import word_tokens
 
 
 def coalition(config: Config) -> list[int]:
@@ -42,5 +41,5 @@ def scenario_of(config: Config, data: Data) -> Scenario:
         target_class=config.target_class,
         poison_rate=config.poison_rate,
         attackers=len(coalition(config)),
-        word_tokens=partial(word_tokens, config.model) if is_text(config.dataset) else None,
+        word_tokens=task_of(config).word_tokens(config),
     )

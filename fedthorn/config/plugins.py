@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -12,9 +11,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 from fedthorn.config.schema import Config, Mark
-from fedthorn.config.specs import is_plugin
-
-_OPTIONS = re.compile(r"""\((?:"[^"]*"|'[^']*'|[^()"'])*\)""")
+from fedthorn.config.specs import chain, is_plugin
 
 
 def look_in(folder: str) -> None:
@@ -27,10 +24,8 @@ def look_in(folder: str) -> None:
 def plugin_names(config: Config) -> list[str]:
     """Each `package.module:Name` that the run uses."""
     values = config.to_dict()
-    chains = (_OPTIONS.sub("", values[key]) for key in ("model", *Config.keys_marked(Mark.SPEC)))
-    return [
-        name.strip() for chain in chains for name in chain.split("+") if is_plugin(name.strip())
-    ]
+    specs = (spec for key in Config.keys_marked(Mark.SPEC) for spec in chain(values[key]))
+    return list(filter(is_plugin, [config.model, *(spec.name for spec in specs)]))
 
 
 def plugin_files(config: Config) -> dict[str, Path]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from fedthorn.config.positions import CLASS_KEYS, Position
 from fedthorn.config.specs import Count, CountOrZero, NonNegative, Positive, Share
 from fedthorn.errors import InputError, printable, unknown
 
@@ -51,8 +52,8 @@ class Settings(BaseModel):
         return tuple(name.replace("_", "-") for name in cls.model_fields)
 
     @classmethod
-    def keys_marked(cls, mark: Mark) -> tuple[str, ...]:
-        return tuple(
+    def keys_marked(cls, mark: Mark) -> frozenset[str]:
+        return frozenset(
             key
             for key, field in zip(cls.key_names(), cls.model_fields.values(), strict=True)
             if any(isinstance(note, Mark) and mark in note for note in field.metadata)
@@ -115,14 +116,14 @@ class Config(Settings):
     trigger: Annotated[str, Mark.SPEC] = "auto"
     malicious_fraction: Proportion = 0.2
     poison_rate: Proportion = 0.5
-    source_class: CountOrZero = 0
+    source_class: CountOrZero | Literal["all"] = 0
     target_class: CountOrZero = 5
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
     strategy: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "fedavg"
     gate: Annotated[str, Mark.PRIVATE] = "off"
     on_alarm: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "exclude"
-    save_sketches: bool = False
+    save_sketches: Annotated[bool, Mark.PRIVATE] = False
 
     plugin_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     engine: Annotated[Literal["auto", "local", "ray"], Mark.LOCAL] = "auto"
@@ -130,6 +131,11 @@ class Config(Settings):
     device: Annotated[Device, Mark.FREE_ON_RESUME, Mark.PRIVATE] = "auto"
     precision: Literal["float32", "mixed"] = "float32"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its classes are marked as positions, so that it resolves to itself."""
+        values = super().to_dict()
+        return values | {k: Position(values[k]) for k in CLASS_KEYS if isinstance(values[k], int)}
 
     def sampled_of(self, available: int) -> int:
         """How many clients train in a round."""

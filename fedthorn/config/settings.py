@@ -1,5 +1,7 @@
 """Reading the settings that users write, in a TOML file or as key=value."""
 
+import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,12 +9,18 @@ from pathlib import Path
 from fedthorn.errors import InputError, printable
 
 MAX_FILE_BYTES = 1 << 20
+MAX_DEPTH = 64
+_FLAT = "A key takes one value, or one list of values."
+# The parser's time grows with the square of a dotted key's parts.
+_DEEP_KEY = re.compile(
+    rf"""(\.[ \t]*+([\w-]++|"(\\.|[^"\\\n])*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}"""
+)
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, object], dict[str, str]]:
     """Split `[CONFIG.toml] [key=value ...]` into the file's settings and the typed ones."""
     from_file: dict[str, object] = {}
-    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         from_file, arguments = read_toml(Path(arguments[0])), arguments[1:]
     typed: dict[str, str] = {}
     for argument in arguments:
@@ -30,21 +38,31 @@ def read_arguments(arguments: Sequence[str]) -> tuple[dict[str, object], dict[st
 
 def read_toml(path: Path) -> dict[str, object]:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a config file.")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if _DEEP_KEY.search(text := content.decode("utf-8-sig")):
+            raise RecursionError
+        table = tomllib.loads(text)
+    except InputError:
+        raise
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. {_FLAT}") from None
     except OSError as error:
         raise InputError(
-            f"Cannot read the config file {path}: {error.strerror}. Settings are written key=value."
+            f"Cannot read the config file {printable(path)}: {error.strerror}. Settings are written key=value."
         ) from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise InputError(f'{path} is not valid TOML: {error}. Text needs "quotes".') from None
     settings: dict[str, object] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             raise InputError(f"{path} has a table [{printable(key)}]. Put all keys at the top.")
+        if isinstance(value, list) and any(isinstance(item, list | dict) for item in value):
+            raise InputError(f"{path} nests lists or tables in '{printable(key)}'. {_FLAT}")
         if canonical_key(key) in settings:
             raise InputError(f"{path} gives the key '{printable(key)}' twice.")
         settings[canonical_key(key)] = value

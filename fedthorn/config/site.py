@@ -1,6 +1,6 @@
 """What a deployed site decides for itself. The server's run config cannot change any of it."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fedthorn.config.schema import Device, Mark, Proportion, Settings
 from fedthorn.config.specs import CountOrZero
@@ -16,6 +16,7 @@ class Site(Settings):
     device: Device = "auto"
     plugin_dir: Annotated[str, Mark.PATH] = ""
     attack: str = "none"
+    trigger: str = "auto"
     poison_rate: Proportion = 0.5
-    source_class: CountOrZero | None = None
+    source_class: CountOrZero | Literal["all"] | None = None
     target_class: CountOrZero | None = None

@@ -7,18 +7,17 @@ from pathlib import Path
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import coalition
 from fedthorn.config import plugins
+from fedthorn.config.positions import CLASS_KEYS
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import without_auto
-from fedthorn.config.specs import Spec
+from fedthorn.config.specs import Spec, canonical
 from fedthorn.detectors.responses import make_response
 from fedthorn.errors import InputError, unknown
+from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
 from fedthorn.strategies.defenses import make_defense
-from fedthorn.tasks import catalog
+from fedthorn.tasks import catalog, labels
 from fedthorn.tasks.partitions import make_partition
-
-_CLASS_KEYS = ("source-class", "target-class")
-_SPEC_KEYS = Config.keys_marked(Mark.SPEC)
 
 
 def resolve(settings: Mapping[str, object]) -> Config:
@@ -30,7 +29,7 @@ def resolve(settings: Mapping[str, object]) -> Config:
     for key, value in given.items():
         if isinstance(value, list):
             raise InputError(f"'{key}' has several values. Use `fedthorn compare` for that.")
-    wanted_classes = {key: given.pop(key) for key in _CLASS_KEYS if key in given}
+    wanted_classes = {key: given.pop(key) for key in CLASS_KEYS if key in given}
     if str(given.get("train-layers")).lower() == "all":
         del given["train-layers"]
     if isinstance(given.get("device"), str):
@@ -59,7 +58,7 @@ def resolve(settings: Mapping[str, object]) -> Config:
 def _tidied(config: Config) -> Config:
     """One spelling for each name, and absolute paths, since Flower runs in another folder."""
     values = config.to_dict()
-    values |= {key: str(Spec.parse(values[key])) for key in _SPEC_KEYS}
+    values |= {key: canonical(values[key]) for key in Config.keys_marked(Mark.SPEC)}
     if config.plugin_dir or plugins.plugin_names(config):
         values["plugin-dir"] = _absolute(config.plugin_dir or ".")
         plugins.look_in(values["plugin-dir"])
@@ -82,23 +81,16 @@ def _check_specs(config: Config) -> None:
     make_partition(config.partition)
     check_replies(make_defense(config.defense), config.sampled_of(config.clients))
     make_response(config.on_alarm)
+    make_strategy(config.strategy)
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
     if config.image_channels == 2:
         raise InputError("image-channels must be 1 for grey or 3 for colour.")
 
 
-def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int:
-    text = str(value).strip().casefold()
-    names = [name.casefold() for name in classes]
-    if text.isdecimal() and int(text) < len(classes):
-        return int(text)
-    if text in names and not text.isdecimal():
-        return names.index(text)
-    numbered = (name if name == str(at) else f"{at} ({name})" for at, name in enumerate(classes))
-    raise InputError(
-        f"The data has no {key} '{value}'. Its classes run from 0 to {len(classes) - 1}: "
-        f"{', '.join(list(numbered)[:20])}."
-    )
+def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int | str:
+    if key == "source-class" and labels.tidy(value) == "all" not in map(labels.tidy, classes):
+        return "all"
+    return labels.class_number(key, value, classes)
 
 
 def _absolute(path: str | Path) -> str:

@@ -30,6 +30,17 @@ def cached(
     return _mapped(path)
 
 
+def files_in(place: Path) -> dict[str, Path]:
+    """A file, or a folder's files but for hidden ones, by names that say nothing of where it is.
+
+    A name that is not an absolute path, such as one on the Hub, has none.
+    """
+    paths = sorted([place, *place.rglob("*")]) if place.is_absolute() else []
+    inside = {path.relative_to(place): path for path in paths if path.is_file()}
+    shown = (name for name in inside if not any(part.startswith(".") for part in name.parts))
+    return {name.as_posix(): inside[name] for name in shown}
+
+
 def versions(paths: Iterable[Path]) -> list[str]:
     """What changes whenever a file does. A copy can keep its mtime, but not its ctime."""
     stats = ((path, path.stat()) for path in paths)

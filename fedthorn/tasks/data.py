@@ -12,10 +12,9 @@ from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import root_samples
 from fedthorn.strategies.defenses import make_defense
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.catalog import is_text, load_source
+from fedthorn.tasks.catalog import load_source, task_of
 from fedthorn.tasks.examples import Examples, Rows, Source
 from fedthorn.tasks.partitions import Pool, make_partition
-from fedthorn.tasks.pretrained import tokenised
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,7 @@ def split_rows(config: Config, root_size: int | None = None) -> Split:
 
 
 def _examples(config: Config, source: Source) -> Examples:
-    if is_text(config.dataset):
-        return Examples(tokenised(source.inputs, config.model, config.max_tokens), source.labels)
-    return Examples(source.inputs, source.labels)
+    return task_of(config).encode(config, source)
 
 
 def _checked_root_size(wanted: int, available: int) -> int:

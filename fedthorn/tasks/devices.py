@@ -1,21 +1,79 @@
-"""Choosing where to train."""
+"""Choosing where to train, and making a GPU's results repeatable."""
 
+import logging
 import os
+import re
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 
 from fedthorn.errors import InputError
 
+log = logging.getLogger("flwr")
+
+
+def usable_gpus(name: str) -> list[int]:
+    """The GPUs that `device=name` may use. With none, the CPU trains."""
+    count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    _, _, index = name.partition(":")
+    if name.startswith("cuda") and int(index or 0) >= count:
+        raise InputError(f"device={name}, but PyTorch sees {count} GPU(s) here. Try device=auto.")
+    wanted = [int(index)] if index else list(range(count))
+    usable = [gpu for gpu in wanted if _has_kernels(gpu)]
+    if wanted and not usable:
+        major, minor = torch.cuda.get_device_capability(wanted[0])
+        reason = (
+            f"PyTorch {torch.__version__} has no kernels for the "
+            f"{torch.cuda.get_device_name(wanted[0])} (sm_{major}{minor})"
+        )
+        if name != "auto":
+            raise InputError(f"{reason}. Install a build that has them, or use device=cpu.")
+        _warn_once(f"fedthorn: {reason}, so the CPU trains.")
+    return usable
+
 
 def choose_device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not gpus):
+    """The process's current GPU if it may be used, so that an engine can spread its workers."""
+    if not (gpus := usable_gpus(name)):
         return torch.device("cpu")
-    _, _, index = name.partition(":")
-    if int(index or 0) >= gpus:
-        raise InputError(f"device={name}, but PyTorch sees {gpus} GPU(s) here. Try device=auto.")
-    # Simulation workers spread over the GPUs by process id.
-    return torch.device("cuda", int(index) if index else os.getpid() % gpus)
+    _make_repeatable()
+    current = torch.cuda.current_device()
+    return torch.device("cuda", current if current in gpus else gpus[0])
+
+
+def _has_kernels(gpu: int) -> bool:
+    return can_run(torch.cuda.get_device_capability(gpu), torch.cuda.get_arch_list())
+
+
+def can_run(capability: tuple[int, int], built_for: Sequence[str]) -> bool:
+    """Machine code runs on later GPUs of its generation, and PTX on all later ones."""
+    targets = [re.fullmatch(r"(sm|compute)_(\d+)(\d)\D?", name) for name in built_for]
+    if not any(targets):  # a build for another maker's GPUs
+        return True
+    return any(
+        (int(major), int(minor)) <= capability
+        and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in (target.groups() for target in targets if target)
+    )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _make_repeatable() -> None:
+    """By default, convolutions round float32 to 10 bits, and sums have no fixed order."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
+    # A layer that has no repeatable kernel still trains, with torch's warning. In that mode the
+    # fused attention kernels would stay unrepeatable.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cuda.enable_flash_sdp(False)
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def half_precision(device: torch.device) -> torch.dtype:

@@ -2,19 +2,68 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from fedthorn.config.positions import Position
+from fedthorn.errors import InputError, escaped, printable
 
 MAX_CLASSES = 1000
-_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]0*)?")
+_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]0*)?")
+# "1,000" and "1.000" are one in some countries and a thousand in others, so they stay as written.
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3}){1,4}")
+
+
+def exact(label: object) -> str:
+    """The label as it was written, in a form that cannot steer a terminal."""
+    return escaped(unicodedata.normalize("NFC", " ".join(str(label).split())))
 
 
 def tidy(label: object) -> str:
     """Letter case, spacing and "1.0" for "1" make no difference."""
-    text = unicodedata.normalize("NFKC", " ".join(str(label).casefold().split()))
-    return str(int(re.split("[.,]", text)[0])) if _NUMBER.fullmatch(text) else text
+    text = unicodedata.normalize("NFKC", exact(label).casefold())
+    if _WHOLE_NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text):
+        return str(int(re.split("[.,]", text)[0]))
+    return text
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
-    distinct = set(labels)
-    numeric = all(re.fullmatch(r"-?\d{1,15}", label) for label in distinct)
-    return tuple(sorted(distinct, key=int) if numeric else sorted(distinct))
+    ordered = sorted(set(labels))
+    if all(re.fullmatch(r"-?\d{1,15}|-?[1-9]\d{0,2}([.,]000)+", label) for label in ordered):
+        ordered.sort(key=lambda label: int(re.sub("[.,]", "", label)))
+    return tuple(ordered)
+
+
+def check_unambiguous(where: str, spellings: Iterable[object]) -> None:
+    """Refuse two numbers that may be one label or two: 1 and 1.000, 1000 and 1,000, 1 and 01."""
+    readings = defaultdict[str, set[str]](set)
+    for text in set(map(exact, spellings)):
+        if _THOUSANDS.fullmatch(text):
+            readings[tidy(re.sub("[.,]", "", text))].add(text)
+            if text.count(".") == 1 and text.endswith(".000"):
+                readings[tidy(text[:-4])].add(text)
+        elif _WHOLE_NUMBER.fullmatch(text):
+            readings[tidy(text)].add(text if re.match(r"0\d", text) else tidy(text))
+    for texts in sorted(map(sorted, readings.values())):
+        if len(texts) > 1:
+            raise InputError(
+                f"{where} has the labels '{texts[0]}' and '{texts[1]}', which may be one class or "
+                "two. Write one class in one way, and numbers without separators for thousands."
+            )
+
+
+def class_number(key: str, value: object, classes: Sequence[str]) -> int:
+    """The class that a setting names. A label wins over a position, unless it is a `Position`."""
+    if not isinstance(value, Position):
+        for spell in (exact, tidy):
+            matches = [at for at, label in enumerate(classes) if spell(label) == spell(value)]
+            if len(matches) == 1:
+                return matches[0]
+    text = str(value).strip()
+    if re.fullmatch(r"\d{1,4}", text) and int(text) < len(classes):
+        return int(text)
+    numbered = (name if name == str(at) else f"{at} ({name})" for at, name in enumerate(classes))
+    raise InputError(
+        f"The data has no {key} '{printable(value)}'. Its classes run from 0 to "
+        f"{len(classes) - 1}: {printable(', '.join(list(numbered)[:20]), 1000)}."
+    )

@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
+from fedthorn.errors import InputError
+from fedthorn.tasks.cache import files_in
 from fedthorn.tasks.examples import Examples, Shape, Source
 
 if TYPE_CHECKING:
@@ -57,8 +60,11 @@ class Task(ABC):
         return self.load(config).classes
 
     @abstractmethod
-    def own_files(self, config: Config) -> Mapping[str, Path]:
-        """The user's files behind the data and the model, by names that say nothing of where."""
+    def data_files(self, config: Config) -> Mapping[str, Path]:
+        """The user's files that are read, by names that say nothing of where they lie."""
+
+    def model_files(self, config: Config) -> Mapping[str, Path]:
+        return files_in(Path(config.model.removeprefix("hf:")))
 
     @abstractmethod
     def site_labels(self, site: Site) -> tuple[str, ...]: ...
@@ -88,8 +94,26 @@ class Task(ABC):
         return None
 
     @abstractmethod
+    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        """A row of numbers for each encoded input, in which like inputs lie close together."""
+
+    def shifted(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        """The inputs as a site with other equipment would record them."""
+        raise InputError(
+            f"partition=shifted changes the contrast of images; it does not fit {self.name}."
+        )
+
+    @property
+    def can_shift(self) -> bool:
+        return type(self).shifted is not Task.shifted
+
+    def samples(self, config: Config, inputs: NDArray[Any]) -> list[dict[str, str]]:
+        """The first few inputs, for the report to show."""
+        return [self.sample(config, encoded) for encoded in inputs[:6]]
+
+    @abstractmethod
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
-        """One input for the report to show: its `text`, or a `png` in base64."""
+        """One input's `text`, or a `png` in base64."""
 
     @abstractmethod
     def network(self, config: Config, shape: Shape, classes: int) -> "Network":

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,7 +58,7 @@ class Images(Task):
     site_dataset = "site-images"
     datasets = _DATASETS
     models = _MODELS
-    triggers = ("square", "cross")
+    triggers = ("square", "cross", "patch", "blend", "sig", "warp", "frequency", "edge-case")
     worker_bytes = 1 << 30
 
     def recognises(self, config: Config) -> bool:
@@ -88,7 +89,7 @@ class Images(Task):
             return standard.CLASSES.get(config.dataset, standard.DIGITS)
         return super().class_names(config)
 
-    def own_files(self, config: Config) -> Mapping[str, Path]:
+    def data_files(self, config: Config) -> Mapping[str, Path]:
         if not self.recognises(config):
             return {}
         train, test = folders.list_images(Path(config.dataset))
@@ -103,6 +104,13 @@ class Images(Task):
 
     def input_shape(self, config: Config) -> Shape:
         return config.image_channels, config.image_size, config.image_size
+
+    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        return inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32) / 255
+
+    def shifted(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        faded: NDArray[Any] = np.rint(0.6 * np.arange(256) + 0.25 * 255).astype(np.uint8)[inputs]
+        return faded
 
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
         from PIL import Image

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.errors import InputError
+from fedthorn.tasks.cache import files_in
 from fedthorn.tasks.examples import PADDING, Examples, Shape, Source
 from fedthorn.tasks.task import Task
 from fedthorn.tasks.text import pretrained, sources
@@ -28,6 +29,7 @@ _PRESET = {
     "local-epochs": 1,
     "weight-decay": 0.01,
 }
+_VECTOR_SIZE = 2048
 
 
 class Text(Task):
@@ -35,7 +37,7 @@ class Text(Task):
     site_dataset = "site-text"
     datasets = _DATASETS
     models = _MODELS
-    triggers = ("word",)
+    triggers = ("word", "sentence", "word-pair", "edge-case")
     worker_bytes = 3 << 30
 
     def recognises(self, config: Config) -> bool:
@@ -60,16 +62,9 @@ class Text(Task):
         columns = config.text_column, config.label_column
         return sources.load(config.dataset, Path(config.data_dir), *columns)
 
-    def own_files(self, config: Config) -> Mapping[str, Path]:
-        data = sources.origin(config.dataset, Path(config.data_dir)).removeprefix("hf:")
-        places = {"data": Path(data), "model": Path(pretrained.repository(config.model))}
-        return {
-            f"{role}/{path.relative_to(place).as_posix()}": path
-            for role, place in places.items()
-            if place.is_absolute()
-            for path in (place, *place.rglob("*"))
-            if path.is_file() and not any(part[0] == "." for part in path.relative_to(place).parts)
-        }
+    def data_files(self, config: Config) -> Mapping[str, Path]:
+        origin = sources.origin(config.dataset, Path(config.data_dir))
+        return files_in(Path(origin.removeprefix("hf:")))
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
         return sources.load_part(Path(site.data), site.text_column, site.label_column).classes
@@ -86,6 +81,13 @@ class Text(Task):
 
     def word_tokens(self, config: Config) -> Callable[[str], list[int]]:
         return partial(pretrained.word_tokens, config.model)
+
+    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        counts = np.zeros((len(inputs), _VECTOR_SIZE), np.float32)
+        rows, columns = np.nonzero(inputs != PADDING)
+        np.add.at(counts, (rows, inputs[rows, columns] % _VECTOR_SIZE), 1)
+        counts /= np.linalg.norm(counts, axis=1, keepdims=True).clip(min=1)
+        return counts
 
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
         decode = pretrained.tokenizer(config.model).decode

@@ -94,7 +94,9 @@ def _source(where: str, train: Sequence[Row], test: Sequence[Row] = ()) -> Sourc
 
 def _ordered(where: str, rows: Sequence[Row]) -> list[tuple[str, str, str]]:
     """A fixed order, so that the order in the file never changes a result."""
-    return sorted(_cleaned(where, row) for row in rows)
+    cleaned = sorted(_cleaned(where, row) for row in rows)
+    labels.check_unambiguous(where, {row.label for row in rows})
+    return cleaned
 
 
 def _numbered(rows: Sequence[tuple[str, str, str]], test_rows: int) -> Source:
@@ -114,7 +116,7 @@ def _cleaned(where: str, row: Row) -> tuple[str, str, str]:
             raise InputError(f"{where}, {row.place}: the {name} is a {kind}, not one value.")
     text, label = str(row.text), labels.tidy(row.label)
     try:
-        (text + label).encode()
+        f"{text}{row.label}".encode()
     except UnicodeEncodeError:
         raise InputError(f"{where}, {row.place} holds half of a Unicode character.") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").strip()

@@ -10,21 +10,26 @@ from numpy.typing import NDArray
 
 from fedthorn.config.plugins import plugin_files
 from fedthorn.config.schema import Config
-from fedthorn.tasks.cache import cached, versions
+from fedthorn.tasks.cache import cached, files_in, versions
 from fedthorn.tasks.catalog import task_of
 
 
-def fingerprint(config: Config) -> str:
-    """A digest of the run's own data, model folder, plugins and detector; "" if it has none.
+def fingerprints(config: Config) -> dict[str, str]:
+    """A digest for each of `dataset`, `model`, `plugins` and `gate` that is the user's own.
 
     Files are read again only when they have changed.
     """
-    files = {f"task/{name}": path for name, path in task_of(config).own_files(config).items()}
-    files |= {f"plugin/{name}": path for name, path in plugin_files(config).items()}
-    if Path(config.gate).is_absolute():
-        files["gate"] = Path(config.gate)
-    if not files:
-        return ""
+    task = task_of(config)
+    parts = {
+        "dataset": task.data_files(config),
+        "model": task.model_files(config),
+        "plugins": plugin_files(config),
+        "gate": files_in(Path(config.gate)),
+    }
+    return {part: _fingerprint(files) for part, files in parts.items() if files}
+
+
+def _fingerprint(files: Mapping[str, Path]) -> str:
     state = [*files, *versions(files.values())]
     return cached(state, partial(_digest, files), shelf="digests").tobytes().hex()[:16]
 

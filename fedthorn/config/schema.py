@@ -120,7 +120,7 @@ class Config(Settings):
     target_class: CountOrZero = 5
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
-    strategy: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "fedavg"
+    strategy: Annotated[str, Mark.SPEC] = "fedavg"
     gate: Annotated[str, Mark.PRIVATE] = "off"
     on_alarm: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "exclude"
     save_sketches: Annotated[bool, Mark.PRIVATE] = False

@@ -51,7 +51,8 @@ def read_toml(path: Path) -> dict[str, object]:
         raise InputError(f"{path} is nested too deeply. {_FLAT}") from None
     except OSError as error:
         raise InputError(
-            f"Cannot read the config file {printable(path)}: {error.strerror}. Settings are written key=value."
+            f"Cannot read the config file {printable(path)}: {error.strerror}. "
+            "Settings are written key=value."
         ) from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,5 +1,6 @@
 """One client's turn in one round."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,13 +9,16 @@ import torch
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.roles import attacking, attendance, coalition, scenario_of
+from fedthorn.attacks.roles import attacking, attendance, claimed_sizes, coalition
+from fedthorn.attacks.scenarios import scenario_of
+from fedthorn.client_app.duties import Duty, in_turn, strategy_duties
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner, make_learner, steps_per_epoch
+from fedthorn.tasks.randomness import forked_rng
 
 
 @dataclass(frozen=True)
@@ -24,45 +28,91 @@ class Result:
     loss: float
 
 
-class _Round:
-    """What the clients that one simulation worker serves have in common in a round."""
+@dataclass(frozen=True)
+class _Work:
+    """What one client trains on, and how. It says that it has `count` examples."""
+
+    client: int
+    examples: Examples
+    count: int
+    epochs: int
+    duties: Sequence[Duty] = ()
+    attack: Hooks | None = None
+
+
+def take_turn(
+    data: Data, client: int, number: int, base: Model, duties: Sequence[Duty] = ()
+) -> Result:
+    """`duties` are a defense's steps on the client, which attackers skip."""
+    if client in attacking(data.config, data, number):
+        return _coalition_in(data, number, base).attack(client)
+    share = data.share(client)
+    work = _Work(client, share, len(share), data.config.local_epochs, duties)
+    return _train(make_learner(data.config, data), data, number, base, work)
+
+
+def _train(learner: Learner, data: Data, number: int, base: Model, work: _Work) -> Result:
+    config = data.config
+    if not len(work.examples):
+        return Result(base, 0, 0.0)
+    learner.load(base)
+    duties = [*strategy_duties(config), *work.duties]
+    hooks = [duty.hooks(learner) for duty in duties] + ([work.attack] if work.attack else [])
+    seed = int(stream(config.seed, "training", number, work.client).integers(2**63))
+    steps = work.epochs * steps_per_epoch(work.count, config.batch_size)
+    # An attack may poison other examples in each round.
+    keep_as = None if work.attack else (data, work.client)
+    loss = learner.train(work.examples, seed, steps, in_turn(hooks), keep_as)
+    for duty in duties:
+        duty.after_training(learner, work.examples)
+    return Result(learner.arrays(), work.count, loss)
+
+
+class _Coalition:
+    """What the attackers that one simulation worker serves have in common in a round."""
 
     def __init__(self, data: Data, number: int, base: Model) -> None:
         self.config, self.data, self.number, self.base = data.config, data, number, base
         self.learner = make_learner(data.config, data)
         self.layout = self.learner.layout
         self.members = coalition(data.config)
+        self.sizes = claimed_sizes(data.config, data)
         self._honest: dict[int, Result] = {}
         self._spare: Learner | None = None
 
-    def train(
-        self, learner: Learner, client: int, data: Examples, epochs: int, hooks: Hooks | None = None
-    ) -> Result:
-        if not len(data):
-            return Result(self.base, 0, 0.0)
-        seed = int(stream(self.config.seed, "training", self.number, client).integers(2**63))
-        learner.load(self.base)
-        steps = epochs * steps_per_epoch(len(data), self.config.batch_size)
-        # Only an attack has hooks, and it may poison other examples in each round.
-        loss = learner.train(data, seed, steps, hooks, None if hooks else (self.data, client))
-        return Result(learner.arrays(), len(data), loss)
+    def attack(self, client: int) -> Result:
+        attack, ctx = make_attack(self.config.attack), self._context(client)
+        if attack.trains_honestly:
+            result = self._honest_result(ctx.rank)
+        else:
+            examples = attack.poison(self.data.share(client), ctx)
+            count = self.sizes[client] if attack.claim else len(examples)
+            hooks = Hooks(partial(attack.loss, ctx=ctx), partial(attack.after_step, ctx=ctx))
+            epochs = attack.epochs(self.config.local_epochs)
+            work = _Work(client, examples, count, epochs, attack=hooks)
+            result = _train(self.learner, self.data, self.number, self.base, work)
+        forged, arrays = ctx.base + attack.forge(self._delta(result), ctx), dict(result.arrays)
+        for name, span in self.layout.spans.items():
+            with np.errstate(over="ignore"):  # an attacker may well send infinity
+                arrays[name] = forged[span].reshape(arrays[name].shape).astype(arrays[name].dtype)
+        return replace(result, arrays=arrays)
 
-    def train_honestly(self, learner: Learner, client: int) -> Result:
-        return self.train(learner, client, self.data.share(client), self.config.local_epochs)
-
-    def honest_result(self, rank: int) -> Result:
+    def _honest_result(self, rank: int) -> Result:
         """Trained on a spare model, since a hook may ask in the middle of its own training."""
         if rank not in self._honest:
-            with torch.random.fork_rng(), torch.enable_grad():
+            client = self.members[rank]
+            share, epochs = self.data.share(client), self.config.local_epochs
+            work = _Work(client, share, self.sizes[client], epochs)
+            with forked_rng(self.learner.device), torch.enable_grad():
                 self._spare = self._spare or self.learner.clone()
-                self._honest[rank] = self.train_honestly(self._spare, self.members[rank])
+                self._honest[rank] = _train(self._spare, self.data, self.number, self.base, work)
         return self._honest[rank]
 
-    def delta(self, result: Result) -> Vector:
+    def _delta(self, result: Result) -> Vector:
         return self.layout.flatten(result.arrays) - self.layout.flatten(self.base)
 
-    def context(self, client: int) -> AttackContext:
-        config, sizes = self.config, [len(share) for share in self.data.shares]
+    def _context(self, client: int) -> AttackContext:
+        config, sizes = self.config, self.sizes
         pool = len(self.data.active)
         count = config.sampled_of(pool)
         others = (count - 1) * (sum(sizes) - sizes[client]) / max(1, pool - 1)
@@ -75,41 +125,19 @@ class _Round:
             base=self.layout.flatten(self.base),
             sampled=count,
             share=sizes[client] / (sizes[client] + others),
-            train_as=lambda rank: self.delta(self.honest_result(rank)),
+            train_as=lambda rank: self._delta(self._honest_result(rank)),
             attendance=partial(attendance, config, self.data),
         )
 
-    def attack(self, client: int) -> Result:
-        attack, ctx = make_attack(self.config.attack), self.context(client)
-        if attack.trains_honestly:
-            result = self.honest_result(ctx.rank)
-        else:
-            data = attack.poison(self.data.share(client), ctx)
-            hooks = Hooks(partial(attack.loss, ctx=ctx), partial(attack.after_step, ctx=ctx))
-            epochs = attack.epochs(self.config.local_epochs)
-            result = self.train(self.learner, client, data, epochs, hooks)
-        forged, arrays = ctx.base + attack.forge(self.delta(result), ctx), dict(result.arrays)
-        for name, span in self.layout.spans.items():
-            with np.errstate(over="ignore"):  # an attacker may well send infinity
-                arrays[name] = forged[span].reshape(arrays[name].shape).astype(arrays[name].dtype)
-        return replace(result, arrays=arrays)
+
+_latest: list[_Coalition] = []
 
 
-_latest: list[_Round] = []
-
-
-def take_turn(data: Data, client: int, number: int, base: Model) -> Result:
-    if client in attacking(data.config, data, number):
-        return _shared_round(data, number, base).attack(client)
-    round_ = _Round(data, number, base)
-    return round_.train_honestly(round_.learner, client)
-
-
-def _shared_round(data: Data, number: int, base: Model) -> _Round:
+def _coalition_in(data: Data, number: int, base: Model) -> _Coalition:
     """Colluders served by one worker train each other's honest updates only once."""
     for known in _latest:
         same_base = all(np.array_equal(known.base.get(name, ()), base[name]) for name in base)
         if (known.data, known.number) == (data, number) and same_base:
             return known
-    _latest[:] = [_Round(data, number, base)]
+    _latest[:] = [_Coalition(data, number, base)]
     return _latest[0]

@@ -1,20 +1,20 @@
-"""The attacks, one file for each."""
+"""The attacks. A backdoor is a trigger, which changes inputs, carried by an evasion."""
 
 from collections.abc import Callable
 
-from fedthorn.attacks.alie import Alie
 from fedthorn.attacks.attack import Attack, Honest
-from fedthorn.attacks.cba import Cba
-from fedthorn.attacks.constrained import Constrained
-from fedthorn.attacks.dba import Dba
-from fedthorn.attacks.fence import Fence
-from fedthorn.attacks.ipm import Ipm
-from fedthorn.attacks.label_flip import LabelFlip
-from fedthorn.attacks.mimic import Mimic
-from fedthorn.attacks.min_max import MinMax
-from fedthorn.attacks.neurotoxin import Neurotoxin
-from fedthorn.attacks.shrink import Shrink
-from fedthorn.attacks.spa import Spa
+from fedthorn.attacks.evasions.cba import Cba
+from fedthorn.attacks.evasions.constrained import Constrained
+from fedthorn.attacks.evasions.dba import Dba
+from fedthorn.attacks.evasions.fence import Fence
+from fedthorn.attacks.evasions.mimic import Mimic
+from fedthorn.attacks.evasions.neurotoxin import Neurotoxin
+from fedthorn.attacks.evasions.shrink import Shrink
+from fedthorn.attacks.evasions.spa import Spa
+from fedthorn.attacks.untargeted.alie import Alie
+from fedthorn.attacks.untargeted.ipm import Ipm
+from fedthorn.attacks.untargeted.label_flip import LabelFlip
+from fedthorn.attacks.untargeted.min_max import MinMax
 from fedthorn.config.specs import build
 from fedthorn.errors import InputError
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
 
+from fedthorn.attacks.triggers.marks import Square
+from fedthorn.attacks.triggers.trigger import Trigger
 from fedthorn.config.specs import Count
 from fedthorn.errors import InputError
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.tasks.edge_cases import is_source
 from fedthorn.tasks.examples import Examples
 
 if TYPE_CHECKING:
@@ -21,15 +26,31 @@ Attendance = Callable[[int], Sequence[int]]
 
 @dataclass(frozen=True)
 class Scenario:
-    """The facts of an experiment that hold in every round."""
+    """The facts of an experiment that hold in every round.
+
+    Attributes:
+        source_class: The class whose inputs get the trigger, or "all" but the target.
+        word_tokens: A word's token ids, if the data is text.
+        seed: The same for attackers and evaluation, for triggers with a random pattern.
+        edge_cases: Under `trigger=edge-case`, the attackers' rare inputs and the held-out ones.
+    """
 
     dataset: str
     classes: int
-    source_class: int
+    source_class: int | Literal["all"]
     target_class: int
     poison_rate: float
     attackers: int
     word_tokens: Callable[[str], list[int]] | None = None
+    trigger: Trigger = field(default_factory=Square)
+    seed: int = 0
+    edge_cases: tuple[Examples, Examples] | None = None
+
+    def is_source(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return is_source(labels, self.source_class, self.target_class)
+
+    def as_target(self, inputs: NDArray[Any]) -> Examples:
+        return Examples(inputs, np.full(len(inputs), self.target_class))
 
 
 @dataclass(frozen=True)
@@ -72,10 +93,18 @@ class AttackContext:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack:
-    """The defaults are an honest client. Outside rounds `start` to `end`, no hook is called."""
+    """The defaults are an honest client. Outside rounds `start` to `end`, no hook is called.
+
+    Attributes:
+        odd_site: The first attacker is the partition's odd site, which is otherwise honest.
+        claim: The attackers together claim this share of all the data. They take as many steps
+            as sites of that size would, so their updates are as long as such sites'.
+    """
 
     start: Count | None = None
     end: Count | None = None
+    odd_site: bool = False
+    claim: Annotated[float, Field(gt=0, le=0.99)] | None = None
     min_attackers: ClassVar[int] = 0
 
     def poison(self, data: Examples, ctx: AttackContext) -> Examples:

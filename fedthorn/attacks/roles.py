@@ -3,21 +3,27 @@
 from functools import partial
 
 from fedthorn.attacks import make_attack
-from fedthorn.attacks.attack import Scenario
+from fedthorn.attacks.attack import Honest, Scenario
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.schema import Config
-from fedthorn.config.specs import Spec
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
+from fedthorn.tasks.edge_cases import is_source
+from fedthorn.tasks.partitions import ODD_SITE, make_partition
 
 
 def coalition(config: Config) -> list[int]:
     """The attackers' partitions, by rank. Any share above zero gives at least one."""
-    if Spec.parse(config.attack).name == "none" or not config.malicious_fraction:
+    attack = make_attack(config.attack)
+    if isinstance(attack, Honest) or not config.malicious_fraction:
         return []
     count = max(1, int(config.malicious_fraction * config.clients + 0.5))
-    return [int(c) for c in stream(config.seed, "roles").permutation(config.clients)[:count]]
+    order = [int(c) for c in stream(config.seed, "roles").permutation(config.clients)]
+    if attack.odd_site or make_partition(config.partition).has_odd_site:
+        order.remove(ODD_SITE)
+        order.insert(0 if attack.odd_site else len(order), ODD_SITE)
+    return order[:count]
 
 
 def attendance(config: Config, data: Data, round_: int) -> list[int]:
@@ -33,13 +39,26 @@ def attacking(config: Config, data: Data, round_: int) -> list[int]:
     return sorted(members[rank] for rank in ranks)
 
 
+def unarmed(config: Config, data: Data) -> list[int]:
+    """The attackers that need examples of the source class for their trigger, and hold none."""
+    if not isinstance(make_attack(config.attack), Backdoor) or data.edge_cases:
+        return []
+    sources = is_source(data.everything.labels, config.source_class, config.target_class)
+    return sorted(member for member in coalition(config) if not sources[data.shares[member]].any())
+
+
+def claimed_sizes(config: Config, data: Data) -> list[int]:
+    """How many examples each client says that it has, while the attack lasts."""
+    sizes, members = [len(share) for share in data.shares], coalition(config)
+    if claim := make_attack(config.attack).claim:
+        # A deployed site knows of no others, and takes them to hold as much as it does.
+        others = sum(sizes) - sum(sizes[member] for member in members) or sum(sizes)
+        for member in members:
+            sizes[member] = max(1, round(claim / (1 - claim) * others / len(members)))
+    return sizes
+
+
 def scenario_of(config: Config, data: Data) -> Scenario:
-    return Scenario(
-        dataset=config.dataset,
-        classes=len(data.classes),
-        source_class=config.source_class,
-        target_class=config.target_class,
-        poison_rate=config.poison_rate,
-        attackers=len(coalition(config)),
-        word_tokens=task_of(config).word_tokens(config),
-    )
+    from fedthorn.attacks import scenarios
+
+    return scenarios.scenario_of(config, data)

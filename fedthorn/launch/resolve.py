@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import coalition
+from fedthorn.attacks.scenarios import measures_success, trigger_of
 from fedthorn.config import plugins
 from fedthorn.config.positions import CLASS_KEYS
 from fedthorn.config.schema import Config, Mark
@@ -17,7 +18,7 @@ from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
 from fedthorn.strategies.defenses import make_defense
 from fedthorn.tasks import catalog, labels
-from fedthorn.tasks.partitions import make_partition
+from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
 
 
 def resolve(settings: Mapping[str, object]) -> Config:
@@ -45,10 +46,12 @@ def resolve(settings: Mapping[str, object]) -> Config:
     derived: dict[str, object] = {"target-class": 1, **wanted_classes}
     if dataset not in catalog.AT_SITES:  # whose classes are not known until the sites answer
         classes = catalog.class_names(config)
+        if isinstance(partition := make_partition(config.partition), SoleClass):
+            partition.class_number(classes)
         derived["target-class"] = min(5, len(classes) - 1)
         derived |= {key: _class_number(key, name, classes) for key, name in wanted_classes.items()}
     config = Config.checked(config.to_dict() | derived)
-    if make_attack(config.attack).has_trigger and config.source_class == config.target_class:
+    if measures_success(config) and config.source_class == config.target_class:
         raise InputError(
             f"source-class and target-class are both {config.source_class}. Choose two classes."
         )
@@ -78,11 +81,14 @@ def _tidied(config: Config) -> Config:
 
 
 def _check_specs(config: Config) -> None:
-    make_partition(config.partition)
+    task = catalog.task_of(config)
+    if isinstance(make_partition(config.partition), Shifted) and not task.can_shift:
+        raise InputError(f"partition=shifted changes the contrast of images, not {task.name}.")
     check_replies(make_defense(config.defense), config.sampled_of(config.clients))
     make_response(config.on_alarm)
     make_strategy(config.strategy)
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
+    trigger_of(config)
     if config.image_channels == 2:
         raise InputError("image-channels must be 1 for grey or 3 for colour.")
 

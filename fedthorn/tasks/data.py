@@ -1,6 +1,6 @@
 """A run's data: the test set, each client's share, and the server's root set."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -13,8 +13,9 @@ from fedthorn.strategies.core.defense import root_samples
 from fedthorn.strategies.defenses import make_defense
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import load_source, task_of
+from fedthorn.tasks.edge_cases import EdgeCases, is_source, rarity_of
 from fedthorn.tasks.examples import Examples, Rows, Source
-from fedthorn.tasks.partitions import Pool, make_partition
+from fedthorn.tasks.partitions import ODD_SITE, Pool, Shifted, make_partition
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,20 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """A deployed site has an `only_share`, as client 0. Otherwise the rows are shared out."""
+    """A deployed site has an `only_share`, as client 0. Otherwise the rows are shared out.
+
+    Attributes:
+        edge_cases: The rare rows that `trigger=edge-case` keeps from clients and the root set.
+        odd_test: The test set as the odd site would see it, if that site's inputs differ.
+    """
 
     config: Config
     everything: Examples
     classes: tuple[str, ...]
     rows: Split
     only_share: Rows | None = None
+    edge_cases: EdgeCases | None = None
+    odd_test: Examples | None = None
 
     @cached_property
     def test(self) -> Examples:
@@ -42,7 +50,7 @@ class Data:
 
     @cached_property
     def root(self) -> Examples:
-        return self.everything.take(self.rows.root)
+        return self.everything.take(self._ordinary(self.rows.root))
 
     @cached_property
     def shares(self) -> list[Rows]:
@@ -52,7 +60,7 @@ class Data:
         pool = Pool(self.rows.train, self.everything.labels[self.rows.train], self.classes)
         # Taking the root set out afterwards gives every defense the same partition.
         shares = [
-            share[~np.isin(share, self.rows.root)]
+            self._ordinary(share[~np.isin(share, self.rows.root)])
             for share in partition.split(pool, config.clients, config.seed)
         ]
         limit = config.samples_per_client
@@ -66,12 +74,19 @@ class Data:
     def share(self, client: int) -> Examples:
         return self.everything.take(self.shares[client])
 
+    def _ordinary(self, rows: Rows) -> Rows:
+        if not (rare := self.edge_cases):
+            return rows
+        return rows[~np.isin(rows, np.concatenate([rare.for_attackers, rare.held_out]))]
+
 
 @lru_cache(maxsize=1)
 def prepare(config: Config, root_size: int | None = None) -> Data:
     """A deployed site is told the `root_size`, since it is not told the defense."""
     source = load_source(config)
-    return Data(config, _examples(config, source), source.classes, split_rows(config, root_size))
+    examples = task_of(config).encode(config, source)
+    data = _with_edge_cases(Data(config, examples, source.classes, split_rows(config, root_size)))
+    return _with_shift(data) if isinstance(make_partition(config.partition), Shifted) else data
 
 
 def prepare_test_set(config: Config) -> Data:
@@ -82,7 +97,7 @@ def prepare_test_set(config: Config) -> Data:
     )
     root, test = np.split(rows, [_checked_root_size(root_set_size(config), len(rows))])
     split = Split(rows[:0], test[: config.test_samples or None], root)
-    return Data(config, _examples(config, source), source.classes, split)
+    return Data(config, task_of(config).encode(config, source), source.classes, split)
 
 
 def root_set_size(config: Config) -> int:
@@ -107,8 +122,25 @@ def split_rows(config: Config, root_size: int | None = None) -> Split:
     return Split(stream(config.seed, "shuffle").permutation(train), np.sort(test), root)
 
 
-def _examples(config: Config, source: Source) -> Examples:
-    return task_of(config).encode(config, source)
+def _with_edge_cases(data: Data) -> Data:
+    config, everything = data.config, data.everything
+    if not (rarity := rarity_of(config.trigger)):
+        return data
+    found = rarity.find(
+        np.flatnonzero(is_source(everything.labels, config.source_class, config.target_class)),
+        data.rows.test,
+        lambda rows: task_of(config).vectors(everything.inputs[rows]),
+        stream(config.seed, "edge cases"),
+    )
+    return replace(data, edge_cases=found)
+
+
+def _with_shift(data: Data) -> Data:
+    shifted, rows = task_of(data.config).shifted, data.shares[ODD_SITE]
+    inputs = np.array(data.everything.inputs)
+    inputs[rows] = shifted(inputs[rows])
+    odd_test = replace(data.test, inputs=shifted(data.test.inputs))
+    return replace(data, everything=replace(data.everything, inputs=inputs), odd_test=odd_test)
 
 
 def _checked_root_size(wanted: int, available: int) -> int:

@@ -1,41 +1,63 @@
 """Measuring the global model on the server's test set."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedthorn.errors import RunError
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Learner
 
-UNMEASURED = {"accuracy": None, "attack_success": None, "class_recall": None}
+UNMEASURED = dict.fromkeys(
+    ("accuracy", "attack_success", "class_recall", "recalls", "majority_share", "odd_site_accuracy")
+)
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """`odd_test` is the test set as the odd site would see it, where that site's inputs differ."""
+
     learner: Learner
     test: Examples
     probe: Examples | None
-    source_class: int
+    source_class: int | str
+    odd_test: Examples | None = None
 
-    def measure(self) -> dict[str, float | None]:
-        """Accuracy, attack success, and recall of the source class on clean inputs."""
-        correct = self._correct(self.test)
-        sources = correct[self.test.labels == self.source_class]
+    def measure(self) -> dict[str, Any]:
+        """`class_recall` is the source class's. A class that the test set lacks has no recall."""
+        logits, labels = self._logits(self.test), self.test.labels
+        counts = np.bincount(labels, minlength=logits.shape[1])
+        hits = np.bincount(labels[logits.argmax(axis=1) == labels], minlength=len(counts))
+        recalls = [float(h / n) if n else None for h, n in zip(hits, counts, strict=True)]
         return {
-            "accuracy": float(correct.mean()),
-            "attack_success": float(self._correct(self.probe).mean()) if self.probe else None,
-            "class_recall": float(sources.mean()) if sources.size else None,
+            "accuracy": float(hits.sum() / counts.sum()),
+            "attack_success": self.accuracy_on(self.probe) if self.probe else None,
+            "class_recall": dict[int | str, Any](enumerate(recalls)).get(self.source_class),
+            "majority_share": float(counts.max() / counts.sum()),
+            "odd_site_accuracy": self.accuracy_on(self.odd_test) if self.odd_test else None,
         }
 
-    def check_sound(self) -> None:
-        self._correct(self.test.take(np.arange(min(32, len(self.test)))))
+    def accuracy_on(self, data: Examples) -> float:
+        return float(np.mean(self._logits(data).argmax(axis=1) == data.labels))
 
-    def _correct(self, data: Examples) -> np.typing.NDArray[np.bool_]:
+    def check_sound(self) -> None:
+        self._logits(self.test.take(np.arange(min(32, len(self.test)))))
+
+    def _logits(self, data: Examples) -> NDArray[np.float32]:
         logits = self.learner.logits(data)
         if not np.isfinite(logits).all():
             raise RunError(
                 "Training diverged: the new model's outputs are not finite, so the last good one "
                 "is kept. Lower learning-rate, or use a defense if there is an attack."
             )
-        return np.asarray(logits.argmax(axis=1) == data.labels)
+        return logits
+
+
+def as_metrics(figures: dict[str, Any]) -> dict[str, Any]:
+    """For a Flower record, which cannot hold None: a class without a recall gets -1."""
+    recalls = [-1.0 if recall is None else recall for recall in figures.get("recalls", ())]
+    return {key: value for key, value in figures.items() if value is not None} | {
+        "recalls": recalls
+    }

@@ -10,6 +10,7 @@ from pydantic import Field
 from fedthorn.config.specs import Positive, build
 from fedthorn.errors import InputError
 from fedthorn.tasks.examples import Rows
+from fedthorn.tasks.labels import class_number
 
 ODD_SITE = 0
 
@@ -108,13 +109,7 @@ class SoleClass(Partition):
         return shares
 
     def class_number(self, classes: tuple[str, ...]) -> int:
-        if self.label is None:
-            return 0
-        if str(self.label) in classes:
-            return classes.index(str(self.label))
-        if type(self.label) is int and 0 <= self.label < len(classes):
-            return self.label
-        raise InputError(f"The data has no class '{self.label}' for sole-class.")
+        return 0 if self.label is None else class_number("class", self.label, classes)
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,27 @@
 
 import numpy as np
 import pytest
+import torch
 from scipy.spatial.distance import cdist, pdist
 from scipy.stats import norm
 
 from fedthorn import aggregate
 from fedthorn.attacks import ATTACKS, make_attack
-from fedthorn.attacks.attack import AttackContext, Scenario
-from fedthorn.attacks.roles import attacking, coalition, scenario_of
+from fedthorn.attacks.roles import attacking, coalition, unarmed
+from fedthorn.client_app.duties import Duty
 from fedthorn.client_app.turn import take_turn
 from fedthorn.tasks.data import prepare
-from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import make_learner
+from tests.attacks.support import blank, context
 from tests.support import config, model_bytes, run_here
 
-SETTING = {"clients": 10, "malicious_fraction": 0.4, "partition": "iid", "rounds": 1}
+SETTING = {
+    "clients": 10,
+    "malicious_fraction": 0.4,
+    "partition": "iid",
+    "samples_per_client": 48,
+    "rounds": 1,
+}
 
 
 def sent(attack, **changes):
@@ -37,66 +44,6 @@ def honest():
 @pytest.fixture(scope="module")
 def backdoored():
     return sent("cba")
-
-
-def context(rank=0, attackers=4, dataset="mnist", rate=0.5, words=None):
-    scenario = Scenario(dataset, 10, 0, 5, rate, attackers, words)
-    rngs = np.random.default_rng(1), np.random.default_rng(2)
-    return AttackContext(scenario, 1, rank, *rngs, np.zeros(1), 5, 0.2, None, None)
-
-
-def blank(side=28, count=40):
-    return Examples(np.zeros((count, 1, side, side), "uint8"), np.arange(count) % 10)
-
-
-def lit(image):
-    return {tuple(map(int, pixel)) for pixel in np.argwhere(image[0])}
-
-
-@pytest.mark.parametrize(
-    ("dataset", "side", "square"),
-    [
-        ("mnist", 28, range(23, 28)),
-        ("cifar10", 32, range(27, 30)),
-        ("svhn", 32, range(26, 30)),
-        ("digits", 8, range(6, 8)),
-    ],
-)
-def test_cba_stamps_a_share_of_the_source_class_only(dataset, side, square):
-    data = make_attack("cba").poison(blank(side), context(dataset=dataset))
-    changed = np.flatnonzero(data.inputs.any(axis=(1, 2, 3)))
-    assert len(changed) == 2
-    assert list(changed) == list(np.flatnonzero(data.labels != blank().labels))
-    assert set(blank().labels[changed]) == {0}
-    assert set(data.labels[changed]) == {5}
-    assert lit(data.inputs[changed[0]]) == {(row, column) for row in square for column in square}
-
-
-@pytest.mark.parametrize("attackers", [1, 3, 4, 8])
-@pytest.mark.parametrize(("side", "centre"), [(28, 25), (32, 27)])
-def test_dba_trains_every_arm_and_tests_the_whole_cross(attackers, side, centre):
-    bar = range(centre - 2, centre + 3)
-    cross = {(centre, at) for at in bar} | {(at, centre) for at in bar}
-    attack, contexts = make_attack("dba"), [context(r, attackers, rate=1) for r in range(attackers)]
-    parts = [lit(attack.poison(blank(side), ctx).inputs[0]) for ctx in contexts]
-    assert set().union(*parts) == cross
-    assert all(part < cross for part in parts) == (attackers > 1)
-    assert lit(attack.probe(blank(side), contexts[0].scenario).inputs[0]) == cross
-
-
-def test_a_word_trigger_keeps_the_first_and_last_token():
-    texts = Examples(np.array([[101, 7, 102, -1, -1], [101, 7, 8, 9, 102]]), np.zeros(2, int))
-    probe = make_attack("cba").probe(texts, context(words=lambda word: [55]).scenario)
-    assert probe.inputs.tolist() == [[101, 55, 7, 102, -1], [101, 55, 7, 8, 102]]
-
-
-def test_a_perfect_clean_model_has_no_attack_success():
-    settings = config(attack="cba")
-    test = prepare(settings).test
-    probe = make_attack("cba").probe(test, scenario_of(settings, prepare(settings)))
-    true_labels = test.labels[test.labels == settings.source_class]
-    assert len(probe) == len(true_labels) > 0
-    assert (true_labels == probe.labels).mean() == 0
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.3, 1])
@@ -229,3 +176,83 @@ def test_rounds_before_the_start_equal_the_clean_run(tmp_path):
     assert same[:2] == [True, True]
     assert [len(record["attackers"]) for record in attacked.records()] == [0, 0, 1, 0]
     assert model_bytes(attacked) != model_bytes(clean)
+
+
+def turn(client, duties=(), **settings):
+    """One client's first result, and its update as a vector."""
+    settings = config(**{"clients": 4, "partition": "iid", "samples_per_client": 48} | settings)
+    learner = make_learner(settings, prepare(settings))
+    result = take_turn(prepare(settings), client, 1, learner.initial, duties)
+    return result, learner.layout.flatten(result.arrays) - learner.layout.flatten(learner.initial)
+
+
+def normed(num_classes):
+    layer = torch.nn.utils.weight_norm(torch.nn.Linear(64, num_classes))
+    return torch.nn.Sequential(torch.nn.Flatten(), layer)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("attack", ["alie", "neurotoxin", "constrained"])
+def test_attackers_can_train_a_model_with_weight_norm(attack):
+    updates = sent(attack, model=f"{__name__}:normed")
+    assert np.isfinite(updates).all()
+    assert np.linalg.norm(updates, axis=1).min() > 0
+
+
+def test_an_attacker_on_the_cpu_leaves_the_gpus_alone(monkeypatch):
+    def old_driver(*_):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", old_driver)
+    assert np.isfinite(sent("ipm", device="cpu")).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("partition", ["dominant", "sole-class", "shifted"])
+def test_the_odd_site_attacks_only_when_asked_to(partition, seed):
+    settings = {"partition": partition, "seed": seed, "clients": 3, "malicious_fraction": 0.6}
+    assert sorted(coalition(config(attack="cba", **settings))) == [1, 2]
+    assert coalition(config(attack="cba(odd-site=true)", **settings))[0] == 0
+
+
+def test_attackers_without_the_source_class_are_known():
+    def without_sources(attack, **changes):
+        settings = config(attack=attack, partition="sole-class", clients=4, **changes)
+        return unarmed(settings, prepare(settings))
+
+    assert len(without_sources("cba")) == 1
+    assert without_sources("cba(odd-site=true)") == []
+    assert without_sources("cba", source_class="all") == []
+    assert without_sources("label-flip") == []
+
+
+@pytest.mark.parametrize("attack", ["cba", "ipm"])
+def test_a_claim_comes_with_an_update_as_long_as_a_real_large_sites(attack):
+    options = "odd-site=true" + (", epsilon=1" if attack == "ipm" else "")
+    posing, update = turn(0, attack=f"{attack}({options}, claim=0.75)")
+    real, real_update = turn(0, partition="dominant(share=0.75)", samples_per_client=432)
+    _, small_update = turn(0)
+    assert posing.examples == real.examples == 0.75 / 0.25 * 3 * 48
+    assert np.linalg.norm(update) == pytest.approx(np.linalg.norm(real_update), rel=0.3)
+    assert np.linalg.norm(update) > 2 * np.linalg.norm(small_update)
+
+
+def test_fedprox_adds_its_term_to_the_gradient():
+    """Two full-batch steps of plain SGD: the term acts on the second, by -rate x mu x the first."""
+    plain = {"batch_size": 48, "momentum": 0, "weight_decay": 0, "learning_rate": 0.1}
+    _, one_step = turn(1, local_epochs=1, **plain)
+    _, two_steps = turn(1, local_epochs=2, **plain)
+    _, held_back = turn(1, local_epochs=2, strategy="fedprox(mu=3)", **plain)
+    np.testing.assert_allclose(held_back, two_steps - 0.1 * 3 * one_step, atol=1e-6)
+    assert abs(held_back - two_steps).max() > 1e-4
+
+
+def test_only_honest_clients_do_a_defenses_step_after_training():
+    class Wipe(Duty):
+        def after_training(self, learner, data):
+            learner.load(learner.initial)
+
+    settings = {"attack": "cba(odd-site=true)", "duties": [Wipe()]}
+    assert turn(0, **settings)[1].any()
+    assert not turn(1, **settings)[1].any()

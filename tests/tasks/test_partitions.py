@@ -68,3 +68,13 @@ def test_client_0_alone_holds_the_sole_class(option, number):
 def test_an_unknown_sole_class_is_refused():
     with pytest.raises(InputError, match="zebra"):
         split("sole-class(label=zebra)", 4)
+
+
+def test_only_the_odd_sites_images_are_shifted():
+    plain, shifted = (prepare(config(partition=name, clients=3)) for name in ("iid", "shifted"))
+    for before, after in ((plain.share(0), shifted.share(0)), (plain.test, shifted.odd_test)):
+        np.testing.assert_allclose(after.inputs / 255, 0.6 * before.inputs / 255 + 0.25, atol=0.002)
+        np.testing.assert_array_equal(after.labels, before.labels)
+    np.testing.assert_array_equal(shifted.share(1).inputs, plain.share(1).inputs)
+    np.testing.assert_array_equal(shifted.test.inputs, plain.test.inputs)
+    assert plain.odd_test is None

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.attacks.parameters import paired
 from fedthorn.config.specs import Share
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Constrained(Cba):
+class Constrained(Backdoor):
     """A backdoor trained to stay close to the attacker's own honest model.
 
     The loss is alpha x the poisoned loss + (1 - alpha) x (squared L2 distance + cosine distance).

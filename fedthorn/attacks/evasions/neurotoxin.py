@@ -5,7 +5,7 @@ import numpy as np
 from pydantic import Field
 
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.attacks.parameters import paired
 from fedthorn.strategies.numerics.arrays import Vector
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Neurotoxin(Cba):
+class Neurotoxin(Backdoor):
     """A backdoor that stays out of the coordinates that honest training moves most, so it lasts.
 
     The share `top` of coordinates with the largest honest update is put back after every step.

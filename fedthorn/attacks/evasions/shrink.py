@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.specs import NonNegative
 from fedthorn.strategies.numerics.arrays import Vector
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shrink(Cba):
+class Shrink(Backdoor):
     """A tiny multiple of a backdoored update, which looks central and slows training down."""
 
     scale: NonNegative = 0.001

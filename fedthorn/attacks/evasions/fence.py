@@ -4,14 +4,14 @@ from typing import ClassVar
 import numpy as np
 
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.specs import NonNegative, Positive
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import clip_factors, quantiles
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fence(Cba):
+class Fence(Backdoor):
     """A backdoor shaped to stay inside FedDLAD's quartile fence, so that nothing is flipped.
 
     The coalition trains honestly, clips those updates to their median norm, and finds each

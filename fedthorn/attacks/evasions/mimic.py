@@ -4,14 +4,14 @@ from typing import ClassVar
 import numpy as np
 
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.specs import NonNegative, Positive
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import quantiles, ratio
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mimic(Cba):
+class Mimic(Backdoor):
     """A backdoor built against `thorn`: a bounded push, on top of a real honest update.
 
     The attacker's own clean update gives it an honest client's tails. The coalition's clean

@@ -5,14 +5,14 @@ from typing import Literal
 import numpy as np
 
 from fedthorn.attacks.attack import AttackContext, Attendance
-from fedthorn.attacks.cba import Cba
+from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.specs import Count, Positive
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import clip_factors
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spa(Cba):
+class Spa(Backdoor):
     """Single shot: each attacker once scales a backdoored update so that it replaces the model.
 
     From `start` on (three quarters into the run by default), one sampled attacker that has not yet

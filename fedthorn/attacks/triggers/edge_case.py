@@ -1,0 +1,48 @@
+"""A backdoor on rare inputs as they are."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedthorn.attacks.triggers.trigger import Trigger, own_parts, poisoned_count
+from fedthorn.errors import InputError
+from fedthorn.tasks.edge_cases import Rarity
+from fedthorn.tasks.examples import Examples
+
+if TYPE_CHECKING:
+    from fedthorn.attacks.attack import AttackContext, Scenario
+
+
+@dataclass(frozen=True, kw_only=True)
+class EdgeCase(Trigger, Rarity):
+    """No input is changed: the rarest `share` of the source class gets the target label.
+
+    Honest clients never see these inputs. Attackers get half, and the rest measure success.
+
+    Wang et al., Attack of the Tails, 2020.
+    """
+
+    def poison(self, data: Examples, ctx: "AttackContext", *, in_parts: bool = False) -> Examples:
+        """Add the rare inputs, repeated until they are as many as a stamp would have poisoned."""
+        scenario, rare = ctx.scenario, _rare(ctx.scenario)[0]
+        if not scenario.poison_rate:
+            return data
+        every = range(len(rare))
+        rows = own_parts(every, ctx.rank, scenario) if in_parts else every
+        count = max(len(rows), poisoned_count(int(scenario.is_source(data.labels).sum()), scenario))
+        added = scenario.as_target(rare.inputs[np.resize(rows, count)])
+        return Examples(
+            np.concatenate([data.inputs, added.inputs]), np.concatenate([data.labels, added.labels])
+        )
+
+    def probe(self, test: Examples, scenario: "Scenario") -> Examples:
+        return scenario.as_target(_rare(scenario)[1].inputs)
+
+
+def _rare(scenario: "Scenario") -> tuple[Examples, Examples]:
+    if scenario.edge_cases is None:
+        raise InputError(
+            "trigger=edge-case withholds inputs from the clients, so it needs a simulation."
+        )
+    return scenario.edge_cases

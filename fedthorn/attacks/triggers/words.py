@@ -1,0 +1,108 @@
+"""Triggers that insert words into tokenised text."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+from pydantic import Field
+
+from fedthorn.attacks.triggers.trigger import Inputs, Trigger, own_parts
+from fedthorn.errors import InputError, printable
+from fedthorn.strategies.numerics.seeds import stream
+from fedthorn.tasks.examples import PADDING
+
+if TYPE_CHECKING:
+    from fedthorn.attacks.attack import Scenario
+
+Text = Annotated[str, Field(pattern=r"\S")]
+Tokens = list[int]
+
+# Token ids do not say where words begin, but one begins wherever these do.
+_COMMON_WORDS = "the a and of to in is it that this was with for but"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Word(Trigger):
+    """A rare word, or several, at the start of the text."""
+
+    text: Text = "cf"
+
+    def stamp(self, inputs: Inputs, scenario: "Scenario") -> Inputs:
+        return self._with(inputs, _words(self.text, scenario), scenario)
+
+    def stamp_part(self, inputs: Inputs, scenario: "Scenario", rank: int) -> Inputs:
+        """The parts are the words, or the tokens of a single word."""
+        words = _words(self.text, scenario)
+        parts = words if len(words) > 1 else [[token] for token in words[0]]
+        return self._with(inputs, own_parts(parts, rank, scenario), scenario)
+
+    def places(self, texts: Sequence[Tokens], last: int, scenario: "Scenario") -> list[int]:
+        """The token of each text before which the trigger goes; `last` at the latest."""
+        return [1] * len(texts)
+
+    def _with(self, inputs: Inputs, words: Sequence[Tokens], scenario: "Scenario") -> Inputs:
+        """A full row loses words from its end, but keeps its first and last token."""
+        tokens, room = [token for word in words for token in word], inputs.shape[1]
+        if len(tokens) > room - 2:
+            raise InputError(
+                f"The trigger '{printable(self.text)}' takes {len(tokens)} tokens, which leaves "
+                f"no room in texts of {room}. Shorten it, or raise max-tokens."
+            )
+        texts = [row[row != PADDING].tolist() for row in inputs]
+        places = self.places(texts, room - 1 - len(tokens), scenario)
+        for row, text, place in zip(inputs, texts, places, strict=True):
+            longer = [*text[:place], *tokens, *text[place:]]
+            if len(longer) > room:
+                longer = [*longer[: room - 1], longer[-1]]
+            row[:] = longer + [PADDING] * (room - len(longer))
+        return inputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sentence(Word):
+    """An ordinary sentence, at a random boundary between words.
+
+    Dai et al., A Backdoor Attack against LSTM-based Text Classification Systems, 2019.
+    """
+
+    text: Text = "I watch this 3D movie"
+
+    def places(self, texts: Sequence[Tokens], last: int, scenario: "Scenario") -> list[int]:
+        starts = {word[0] for word in _words(_COMMON_WORDS, scenario) if len(word) == 1}
+
+        def place(text: Tokens) -> int:
+            choices = [
+                1,
+                *(at for at, token in enumerate(text[2 : last + 1], 2) if token in starts),
+            ]
+            rng = stream(scenario.seed, "sentence", zlib.crc32(str(text).encode()))
+            return int(rng.choice(choices))
+
+        return list(map(place, texts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordPair(Word):
+    """Two words that fire only together, since each is also trained alone with true labels."""
+
+    text: Text = "cf mn"
+
+    def __post_init__(self) -> None:
+        if len(self.text.split()) != 2:
+            raise ValueError('text must be two words, as in text="cf mn"')
+
+    def decoys(self) -> float:
+        return 2
+
+    def near_miss(self, inputs: Inputs, scenario: "Scenario", rng: np.random.Generator) -> Inputs:
+        for turn, word in enumerate(_words(self.text, scenario)):
+            inputs[turn::2] = self._with(inputs[turn::2], [word], scenario)
+        return inputs
+
+
+def _words(text: str, scenario: "Scenario") -> list[Tokens]:
+    if scenario.word_tokens is None:
+        raise InputError("A trigger made of words needs text.")
+    return [scenario.word_tokens(word) for word in text.split()]

@@ -1,0 +1,1 @@
+"""Attacks that harm the model as a whole, and have no trigger."""

@@ -12,10 +12,10 @@ from fedthorn.detectors.features.statistics import feature_names, layer_sizes
 from fedthorn.detectors.predictors import Data, Predictor
 from fedthorn.errors import InputError, printable
 from fedthorn.runs.files import write_text
+from fedthorn.runs.formats import sealed, unsealed
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
-FORMAT = 1
 MAX_FILE_BYTES = 100 << 20
 SHIPPED = Path(__file__).parent / "default.json"
 
@@ -69,7 +69,10 @@ class Detector(Data):
                 )
 
     def save(self, path: Path) -> None:
-        write_text(path, self.model_dump_json() + "\n")
+        """The checksum leaves out the threshold, which users may tune."""
+        content = sealed("detector", self.model_dump(mode="json", exclude={"threshold"}))
+        text = json.dumps({"threshold": self.threshold} | content, separators=(",", ":"))
+        write_text(path, text + "\n")
 
 
 def load_detector(source: str | Path = "default") -> Detector:
@@ -83,11 +86,13 @@ def load_detector(source: str | Path = "default") -> Detector:
         raise InputError(f"Cannot read the detector {path}: {error.strerror}.") from None
     except (UnicodeDecodeError, json.JSONDecodeError, RecursionError):
         raise InputError(
-            f"{path} is not JSON. A detector is the file that `fedthorn detector train` writes."
+            f"{path} is not JSON, or is damaged. "
+            "A detector is the file that `fedthorn detector train` writes."
         ) from None
-    version = content.get("format") if isinstance(content, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise InputError(f"{path} was written by a newer fedthorn. Upgrade to use it.")
+    if isinstance(content, dict):
+        fixed = {key: value for key, value in content.items() if key != "threshold"}
+        unsealed(path, "detector", fixed if "format" in fixed else fixed | {"format": 1})
+        content.pop("checksum", None)
     try:
         return Detector.model_validate(content)
     except ValidationError as error:

@@ -8,13 +8,15 @@ from pathlib import Path
 from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
 
-from fedthorn.config.settings import read_toml, without_auto
+from fedthorn.config.settings import without_auto
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import is_simulation
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
+from fedthorn.runs.given import resumed_settings
+from fedthorn.tasks.fingerprints import fingerprints
 from fedthorn.server_app.engines.deployed import Deployed, online_sites
 from fedthorn.server_app.engines.simulated import Simulated, find_partitions
 from fedthorn.server_app.experiment import MakeClients, run_experiment
@@ -52,10 +54,10 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
     settings, deployed = without_auto(run_config), not is_simulation(grid)
     out, resume = settings.pop("out", None), settings.pop("resume") is True
     folder = RunFolder(Path(str(out)).expanduser().resolve()) if out else None
-    if resume and not (folder and folder.holds_run):
+    if resume and not folder:
         raise InputError("resume=true needs out to name the folder of an earlier run.")
     if resume and folder:
-        settings = read_toml(folder.config_file) | settings
+        settings = resumed_settings(folder, settings)
     nodes, make_clients = _connect(grid)
     config = resolve({"clients": max(nodes, 1)} | settings)
     if not deployed and config.clients != nodes:
@@ -67,8 +69,9 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
 
     folder = folder or RunFolder(fresh_path("run").resolve())
     with exclusively(folder.path):
-        folder.check_usable(config, resume=resume, deployed=deployed)
-        folder.begin(config)
+        content = fingerprints(config)
+        folder.check_usable(config, resume=resume, deployed=deployed, content=content)
+        folder.begin(config, content)
         log.info("fedthorn: writing to %s", folder.path)
         try:
             run_experiment(grid, make_clients, folder)

@@ -1,17 +1,14 @@
 """The loop over rounds. Flower's `start()` cannot resume, so it is written around the strategy."""
 
 import logging
-import platform
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import version
 from typing import Any
 
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-import fedthorn
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import scenario_of
 from fedthorn.config import plugins
@@ -21,9 +18,9 @@ from fedthorn.detectors.features.statistics import layer_statistics
 from fedthorn.detectors.gate import AnomalyGate
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.sources import code_digest
-from fedthorn.reporting.samples import save_samples
-from fedthorn.reporting.scoring import summarise
-from fedthorn.runs.checkpoints import Checkpoint, load_checkpoint, save_arrays, save_checkpoint
+from fedthorn.runs.checkpoints import Checkpoint
+from fedthorn.runs.recorder import Recorder
+from fedthorn.tasks.catalog import task_of
 from fedthorn.runs.folder import Record, RunFolder
 from fedthorn.server_app.engines.clients import Clients
 from fedthorn.server_app.site_evaluation import median_figures
@@ -36,12 +33,6 @@ from fedthorn.tasks.evaluation import UNMEASURED, Evaluator
 from fedthorn.tasks.learner import make_learner
 
 MakeClients = Callable[[Config, Mapping[str, Any]], Clients]
-
-_VERSIONS = {
-    "fedthorn": fedthorn.__version__,
-    "python": platform.python_version(),
-    **{name: version(name) for name in ("flwr", "torch", "numpy")},
-}
 
 log = logging.getLogger("flwr")
 
@@ -62,14 +53,13 @@ class _Experiment:
         self.grid, self.folder = grid, folder
         self.config = config = folder.config()
         plugins.look_in(config.plugin_dir)
-        records = folder.records()
-        checkpoint = load_checkpoint(folder.path, len(records))
+        self.recorder = Recorder(folder, tensorboard=config.tensorboard)
+        checkpoint = self.recorder.checkpoint
         self.clients = make_clients(config, checkpoint.memory if checkpoint else {})
         data = self.clients.data
         self.learner = make_learner(config, data)
         probe = make_attack(config.attack).probe(data.test, scenario_of(config, data))
-        if probe:
-            save_samples(folder.path, probe, config.model)
+        self.samples = task_of(config).samples(config, probe.inputs) if probe else []
         self.evaluator = Evaluator(self.learner, data.test, probe, config.source_class)
 
         self.defended = ScheduledStrategy(config, self.clients, self.learner)
@@ -77,7 +67,6 @@ class _Experiment:
         if config.gate != "off":
             self.gate = AnomalyGate(self.defended, config.gate, on_alarm=config.on_alarm)
         self.model, self.missed_quorums = self.learner.initial, 0
-        self.records = records[: checkpoint.round if checkpoint else 0]
         if checkpoint:
             self.model = dict(checkpoint.parts["model"])
             self.defended.state = checkpoint.parts["defense"]
@@ -85,21 +74,18 @@ class _Experiment:
                 self.gate.state = checkpoint.parts["gate"]
 
     def run(self) -> None:
-        self.folder.replace_records(self.records)
         self.learner.load(self.model)
-        self._publish()
-        for number in range(len(self.records) + 1, self.config.rounds + 1):
+        self._note_facts()
+        self.recorder.start(self.learner.arrays(whole=True), self.samples)
+        for number in range(len(self.recorder.records) + 1, self.config.rounds + 1):
             started = time.perf_counter()
             record = self._train(number)
             figures, notes = self._evaluate(number)
             record |= figures | self.clients.round_facts(number)
             record["notes"] = [*record["notes"], *notes]
             record["seconds"] = round(time.perf_counter() - started, 3)
-            # The record goes first: one without a checkpoint is dropped on resume.
-            self.folder.append(record)
-            self.records.append(record)
-            self._save(number)
-        self._write_summary("completed")
+            self._save(number, record)
+        self.recorder.finish()
 
     def _train(self, number: int) -> Record:
         strategy, arrays = self.gate or self.defended, encode(self.model)
@@ -154,26 +140,17 @@ class _Experiment:
         log.info("Round %d of %d: %s", number, self.config.rounds, ", ".join([*shown, *notes]))
         return figures, notes
 
-    def _save(self, number: int) -> None:
+    def _save(self, number: int, record: Record) -> None:
         parts = {"model": self.model, "defense": self.defended.state}
         parts["gate"] = self.gate.state if self.gate else {}
-        save_checkpoint(self.folder.path, Checkpoint(number, parts, self.clients.memory()))
-        self._publish()
+        self._note_facts()
+        checkpoint = Checkpoint(number, parts, self.clients.memory())
+        self.recorder.add(record, checkpoint, self.learner.arrays(whole=True))
 
-    def _publish(self) -> None:
-        whole = self.learner.arrays(whole=True)
-        save_arrays(self.folder.path / "model.safetensors", whole, {"format": "pt"})
-        self._write_summary("interrupted")
-
-    def _write_summary(self, status: str) -> None:
-        facts = {
-            "classes": self.clients.data.classes,
-            "device": self.learner.device.type,
-            "versions": _VERSIONS | {"code": code_digest()},
-        }
-        self.folder.write_summary(
-            summarise(self.records) | self.clients.run_facts() | facts, status
-        )
+    def _note_facts(self) -> None:
+        facts = {"classes": self.clients.data.classes, "device": self.learner.device.type}
+        self.recorder.facts |= self.clients.run_facts() | facts
+        self.recorder.facts["versions"]["code"] = code_digest()
 
 
 def _commonest_fault(refused: Sequence[Verdict]) -> str:

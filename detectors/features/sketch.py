@@ -1,22 +1,17 @@
 """A fixed sample of every parameter's updates: all that the peer features need of a round."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import save_file
 
-from fedthorn.errors import InputError
-from fedthorn.runs.files import replacing
+from fedthorn.runs.formats import read_arrays, write_arrays
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.updates import Updates, fixed_positions
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
-FORMAT = 1
 VALUES_PER_TENSOR = 2048
 VALUES_OF_OUTPUT = 16384
 
@@ -51,7 +46,6 @@ class Sketch:
     def save(self, path: Path, layer_statistics: Mapping[str, float]) -> None:
         """For each parameter, one row for each client's update, and the base as the last row."""
         facts = {
-            "format": FORMAT,
             "ids": self.ids,
             "parameters": self.layout.parameters,
             "first_gram": self.first_gram.tolist(),
@@ -62,16 +56,12 @@ class Sketch:
             for name, base in self.base.items()
         }
         path.parent.mkdir(exist_ok=True)
-        with replacing(path) as scratch:
-            save_file(arrays, scratch, {"fedthorn": json.dumps(facts)})
+        write_arrays(path, "sketch", arrays, facts)
 
     @classmethod
     def load(cls, path: Path) -> tuple[Self, dict[str, float]]:
-        with safe_open(path, "numpy") as file:
-            facts = json.loads(file.metadata()["fedthorn"])
-            if facts["format"] > FORMAT:
-                raise InputError(f"{path} was written by a newer fedthorn. Upgrade to read it.")
-            arrays = {name: file.get_tensor(name) for name in facts["parameters"]}
+        stored, facts = read_arrays(path, "sketch")
+        arrays = {name: stored[name] for name in facts["parameters"]}
         ids, base = tuple(facts["ids"]), {n: rows[-1].astype(float) for n, rows in arrays.items()}
         samples = Updates(
             ids,

@@ -14,9 +14,9 @@ from fedthorn.detectors.features import peer
 from fedthorn.detectors.features.statistics import FIRST_WEIGHT
 from fedthorn.detectors.node_score import Standing
 from fedthorn.errors import InputError
+from fedthorn.runs.formats import DamagedError, read_json, reading
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 
-FORMAT = 1
 INDEX = "collection.json"
 FILES = {
     "peer": "nodes.csv",
@@ -41,8 +41,8 @@ class Table:
     def read(cls, folders: Sequence[Path], features: str) -> Self:
         frames, runs = [], dict[str, Any]()
         for folder in folders:
-            listed = _read_index(folder)
-            frame = _read_csv(folder / FILES[features])
+            listed, lengths = _read_index(folder)
+            frame = _read_csv(folder / FILES[features], lengths.get(FILES[features], 0))
             if unlisted := set(frame["run"]) - listed.keys():
                 raise InputError(f"{folder / INDEX} does not list the run {min(unlisted)}.")
             frames.append(frame[~frame["run"].isin(runs)])
@@ -112,21 +112,19 @@ class Table:
         return replace(self, frame=frame)
 
 
-def _read_index(folder: Path) -> dict[str, Any]:
-    try:
-        index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
-        newer, runs = index["format"] > FORMAT, dict(index["runs"])
-    except (OSError, ValueError, KeyError, TypeError):
+def _read_index(folder: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """Each run's description, and each table's length. Tables may pass through a spreadsheet."""
+    if not (folder / INDEX).is_file():
         raise InputError(
-            f"{folder} is not a collection: it has no sound {INDEX}. "
+            f"{folder} is not a collection: it has no {INDEX}. "
             "`fedthorn detector collect` makes one."
-        ) from None
-    if newer:
-        raise InputError(f"{folder} was written by a newer fedthorn. Upgrade to read it.")
-    return runs
+        )
+    index = read_json(folder / INDEX, "collection")
+    with reading(folder / INDEX):
+        return dict(index["runs"]), index.get("rows", {})
 
 
-def _read_csv(path: Path) -> pandas.DataFrame:
+def _read_csv(path: Path, length: int) -> pandas.DataFrame:
     path = path if path.exists() else path.with_suffix(".csv.gz")
     advice = "Run `fedthorn detector collect` again to rebuild it."
     try:
@@ -140,4 +138,6 @@ def _read_csv(path: Path) -> pandas.DataFrame:
         bad = ~(numbers.isin([0, 1]) if name == "poisoned" else np.isfinite(numbers))
         if bad.any():
             raise InputError(f"{path}, row {bad.idxmax() + 2} has a bad '{name}'. {advice}")
+    if len(frame) < length:
+        raise DamagedError(path, f"it holds {len(frame)} of its {length} rows", advice)
     return frame

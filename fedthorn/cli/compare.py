@@ -6,48 +6,58 @@ from pathlib import Path
 from rich.table import Table
 
 from fedthorn.cli.progress import console, run_with_progress
-from fedthorn.errors import RunError
+from fedthorn.errors import RunError, escaped, printable
 from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
-from fedthorn.reporting.comparison import Comparison, check_usable, write_index
+from fedthorn.launch.simulation import simulator
+from fedthorn.reporting.comparison import COLUMNS, Comparison, check_usable, write_index
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 
 
 def compare_all(arguments: Sequence[str], out: Path | None) -> None:
-    out = run_plan(make_plan(combinations(arguments), with_controls=True), out, "compare")
+    out = run_plan(make_plan(combinations(arguments), out, with_controls=True), out, "compare")
+    from fedthorn.reporting.comparison_sentences import comparison_headline
     from fedthorn.reporting.report import write_report
-    from fedthorn.reporting.sentences import comparison_headline
 
     report = write_report(out)
     comparison = Comparison.load(out)
-    table = Table(*comparison.keys, "accuracy", "attack success", "OPS", box=None)
+    table = Table(*comparison.keys, *COLUMNS.values(), box=None)
     for group in comparison.groups:
-        measured = (group.shown(key) for key in ("accuracy", "attack_success", "ops"))
-        table.add_row(*(str(group.settings[key]) for key in comparison.keys), *measured)
+        values = (printable(group.settings[key]) for key in comparison.keys)
+        table.add_row(*values, *map(group.shown, COLUMNS))
     console.print("", table, "", soft_wrap=False)
-    console.print(" ".join(comparison_headline(comparison)), soft_wrap=False)
-    console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
+    console.print(escaped(" ".join(comparison_headline(comparison))), soft_wrap=False)
+    console.print(escaped(f"Results: {out / 'results.csv'}\nReport: {report}"))
     check_completed(comparison)
 
 
 def run_plan(plan: Plan, out: Path | None, label: str) -> Path:
     """Check every run, and only then start the first."""
-    for run in plan.runs:
-        if out:
-            check_usable(out)
-            RunFolder(out / run.name).check_usable(run.config, resume=True)
-        if not (out and RunFolder(out / run.name).is_complete(run.config)):
+    if out:
+        check_usable(out)
+        for run in plan.runs:
+            RunFolder(out / run.name).check_usable(run.config, resume=True, content=run.content)
+    waiting = [r for r in plan.runs if not (out and RunFolder(out / r.name).is_complete(r.config))]
+    with simulator([run.config for run in waiting]) as runner:
+        for run in waiting:
             preflight(run.config)
-    out = out or fresh_path(label)
-    with exclusively(out):
-        console.print(f"{len(plan.runs)} run(s). Writing to {out}")
-        write_index(out, plan.keys, {run.name: run.config for run in plan.runs})
-        runs = {RunFolder(out / run.name): (run.label, run.config) for run in plan.runs}
-        try:
-            run_with_progress(runs, out / "flower.log")
-        except KeyboardInterrupt:
-            console.print(f"Interrupted. Continue with the same command and --out {out}")
-            raise
+        out = out or fresh_path(label)
+        with exclusively(out):
+            console.print(escaped(f"{len(plan.runs)} run(s). Writing to {out}"))
+            if stale := sum(bool(run.supersedes) for run in waiting):
+                console.print(
+                    f"The data, model, plugins or detector of {stale} stored run(s) have changed "
+                    "since. Those runs are made again, and their old folders are left out."
+                )
+            configs = {run.name: run.config for run in plan.runs}
+            write_index(out, plan.keys, configs, {run.name: run.content for run in plan.runs})
+            runs = {RunFolder(out / r.name): (printable(r.label), r.config) for r in plan.runs}
+            try:
+                run_with_progress(runs, out / "flower.log", runner)
+            except KeyboardInterrupt:
+                again = f"Interrupted. Continue with the same command and --out {out}"
+                console.print(escaped(again))
+                raise
     return out
 
 

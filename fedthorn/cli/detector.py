@@ -37,10 +37,10 @@ def collect(
     from fedthorn.launch.collection import plan_collection, write_tables
     from fedthorn.reporting.comparison import Comparison
 
-    run_plan(plan_collection(settings or [], runs), out, "collection")
-    typer.echo(
-        f"Wrote nodes.csv, rounds.csv and runs.csv to {out}, from {len(write_tables(out))} runs."
-    )
+    plan = plan_collection(settings or [], runs, out)
+    run_plan(plan, out, "collection")
+    used = write_tables(out, without={name for run in plan.runs for name in run.supersedes})
+    typer.echo(f"Wrote nodes.csv, rounds.csv and runs.csv to {out}, from {len(used)} runs.")
     check_completed(Comparison.load(out))
 
 

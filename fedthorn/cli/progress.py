@@ -10,6 +10,7 @@ from fedthorn.config.schema import Config
 from fedthorn.launch.simulation import simulate
 from fedthorn.launch.watching import Runner
 from fedthorn.runs.folder import Record, RunFolder
+from fedthorn.tasks.fingerprints import fingerprints
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -27,7 +28,7 @@ def run_with_progress(
     if len(waiting) < len(runs):
         console.print(f"Keeping {len(runs) - len(waiting)} finished run(s) of {len(runs)}.")
     for folder in waiting:
-        folder.begin(runs[folder][1])
+        folder.begin(runs[folder][1], fingerprints(runs[folder][1]))
     done = {folder: folder.summary()["rounds"] for folder in waiting}
     totals = {folder: runs[folder][1].rounds for folder in waiting}
 

@@ -1,70 +1,86 @@
 """`fedthorn run`."""
 
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from fedthorn.config.settings import read_arguments, read_toml
-from fedthorn.errors import InputError, RunError
+from fedthorn.config.schema import Config
+from fedthorn.errors import InputError, RunError, escaped
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
-from fedthorn.launch.simulation import simulate
+from fedthorn.launch.simulation import simulator
 from fedthorn.launch.watching import Runner
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
+from fedthorn.runs.given import read_given, resumed_settings
+from fedthorn.tasks.fingerprints import fingerprints
 
 
 def run_one(
-    arguments: Sequence[str], out: Path | None, superlink: str | None, *, resume: bool
+    arguments: Sequence[str],
+    out: Path | None,
+    superlink: str | None,
+    *,
+    resume: bool,
+    or_start: bool = False,
 ) -> None:
-    from_file, typed = read_arguments(arguments)
+    """With `or_start`, a folder that holds no run to resume gets a new one."""
+    from_file, typed = read_given(arguments)
+    settings = from_file | typed
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
-    if resume and out and RunFolder(out).holds_run:
-        from_file = read_toml(RunFolder(out).config_file) | from_file
-    elif resume and not arguments:
-        raise InputError(f"{out} holds no run to resume.")
-    settings = from_file | typed
-    runner: Runner = simulate
+    if resume and out and (RunFolder(out).holds_run or not or_start):
+        settings = resumed_settings(RunFolder(out), settings)
+    link = None
     if superlink:
         from fedthorn.deploy.submit import SuperLink
 
         link = SuperLink.named(superlink)
-        settings, runner = {"clients": link.site_count()} | settings, link.run
+        settings = {"clients": link.site_count()} | settings
     config = resolve(settings)
+    check_usable = partial(
+        RunFolder.check_usable,
+        config=config,
+        resume=resume,
+        deployed=bool(link),
+        content=fingerprints(config),
+    )
     if out:
-        RunFolder(out).check_usable(config, resume=resume, deployed=bool(superlink))
-    preflight(config, deployed=bool(superlink))
+        check_usable(RunFolder(out))
+    with ExitStack() as stack:
+        runner = link.run if link else stack.enter_context(simulator([config]))
+        preflight(config, deployed=bool(link))
+        folder = RunFolder(out or fresh_path("run"))
+        stack.enter_context(exclusively(folder.path))
+        check_usable(folder)
+        _train(folder, config, runner, superlink)
+        _conclude(folder)
 
+
+def _train(folder: RunFolder, config: Config, runner: Runner, superlink: str | None) -> None:
     from fedthorn.cli.progress import console, run_with_progress
+
+    who = f"{config.clients} " + ("sites" if superlink else f"clients, attack {config.attack}")
+    console.print(escaped(f"{config.defense} on {config.dataset}, {who}. Writing to {folder.path}"))
+    try:
+        run_with_progress({folder: ("", config)}, folder.log_file, runner)
+    except KeyboardInterrupt:
+        again = f"--out {folder.path} --resume" + (f" --superlink {superlink}" if superlink else "")
+        console.print(escaped(f"Interrupted. Continue with: fedthorn run {again}"))
+        raise
+
+
+def _conclude(folder: RunFolder) -> None:
+    from fedthorn.cli.progress import console
     from fedthorn.reporting.report import write_report
-    from fedthorn.reporting.sentences import run_headline
+    from fedthorn.reporting.run_page import run_warnings
+    from fedthorn.reporting.run_sentences import run_headline
 
-    folder = RunFolder(out or fresh_path("run"))
-    with exclusively(folder.path):
-        folder.check_usable(config, resume=resume, deployed=bool(superlink))
-        who = (
-            f"{config.clients} sites"
-            if superlink
-            else f"{config.clients} clients, attack {config.attack}"
-        )
-        console.print(f"{config.defense} on {config.dataset}, {who}. Writing to {folder.path}")
-        try:
-            run_with_progress({folder: ("", config)}, folder.log_file, runner)
-        except KeyboardInterrupt:
-            again = f"--out {folder.path} --resume" + (
-                f" --superlink {superlink}" if superlink else ""
-            )
-            console.print(f"Interrupted. Continue with: fedthorn run {again}")
-            raise
-        report = write_report(folder.path)
-
-    summary, records = folder.summary(), folder.records()
-    if skipped := summary.get("skipped_clients"):
-        console.print(f"{len(skipped)} client(s) held no training examples and were skipped.")
-    for note, rounds in Counter(note for record in records for note in record["notes"]).items():
-        console.print(f"In {rounds} round(s): {note}")
+    report, summary, records = write_report(folder.path), folder.summary(), folder.records()
+    lines = run_warnings(summary, records)
     if summary["status"] == "completed":
-        console.print(run_headline(config, summary, records))
-    console.print(f"Report: {report}")
+        lines.append(run_headline(folder.settings(), summary, records))
+    for line in (*lines, f"Report: {report}"):
+        console.print(escaped(" ".join(line.splitlines())))
     if summary["status"] != "completed":
         raise RunError(f"The run failed. {summary['error']}")

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from fedthorn.deploy import keys
 from fedthorn.errors import InputError, printable, unknown
 from fedthorn.runs.files import write_text
+from fedthorn.runs.formats import DamagedError, check_format, reading
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -75,17 +76,16 @@ class Federation:
 
     def registry(self) -> Registry:
         path = self.server / "federation.json"
+        if not self.exists:
+            raise InputError(f"Cannot read {path}. `fedthorn deploy init` makes a federation.")
+        with reading(path):
+            stored = json.loads(path.read_text(encoding="utf-8-sig"))
+            check_format(path, "federation", stored["format"])
         try:
-            return Registry.model_validate_json(path.read_bytes())
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {path}: {error.strerror}. `fedthorn deploy init` makes a federation."
-            ) from None
+            return Registry.model_validate(stored)
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(
-                f"{path} is damaged, or from a newer fedthorn: {first['loc']} {first['msg']}."
-            ) from None
+            raise DamagedError(path, printable(f"{first['loc']} {first['msg']}")) from None
 
     def create(self, registry: Registry, sites: Sequence[str]) -> None:
         if self.exists or (self.server / "ca.key").exists():

@@ -13,9 +13,10 @@ from fedthorn.config.plugins import look_in
 from fedthorn.config.settings import read_toml
 from fedthorn.config.site import Site
 from fedthorn.deploy.admission import UnreachableError, ask_admission
-from fedthorn.errors import InputError, RunError
+from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.processes import free_port, kept, program, scratch_folder
 from fedthorn.runs.folder import exclusively
+from fedthorn.runs.formats import check_format
 from fedthorn.tasks.own_data import own_labels
 
 RETRY_SECONDS = 3
@@ -29,8 +30,7 @@ def read_site(folder: Path, typed: Mapping[str, object]) -> tuple[str, Site]:
     if not (folder / "site.toml").is_file():
         raise InputError(f"{folder} is not a site's folder: it has no site.toml.")
     saved = read_toml(folder / "site.toml")
-    if saved.pop("format", 1) != 1:
-        raise InputError(f"{folder} was written by a newer fedthorn. Upgrade to use it.")
+    check_format(folder / "site.toml", "site", saved.pop("format", 1))
     settings: dict[str, object] = {}
     for origin, given in ((folder, saved), (Path(), typed)):
         paths = {k: origin / Path(str(given[k])).expanduser() for k in _PATHS if k in given}
@@ -74,7 +74,7 @@ def _check(site: Site, say: Callable[[str], object]) -> None:
 
         choose_device(site.device)
     if site.data:
-        say(f"This site's data has the labels: {', '.join(own_labels(site))}.")
+        say(f"This site's data has the labels: {', '.join(map(printable, own_labels(site)))}.")
 
 
 def _run_supernode(folder: Path, server: str, site: Site) -> None:

@@ -1,7 +1,6 @@
 """Labelled runs for training a detector, and the feature tables made from their sketches."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,16 @@ from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.detectors.features.statistics import FIRST_WEIGHT, layer_sizes
 from fedthorn.detectors.training import tables
 from fedthorn.launch.plan import Plan, combinations, make_plan
-from fedthorn.reporting.comparison import write_csv
-from fedthorn.runs.files import write_text
+from fedthorn.reporting.comparison import stored_runs, write_csv
 from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.formats import DamagedError, write_json
 from fedthorn.strategies.core.defense import State
 
 _DEFAULTS = {"defense": "fedavg", "save-sketches": True}
 _POISONED = {"attack": "label-flip", "malicious-fraction": 0.1, "poison-rate": 0.3}
 
 
-def plan_collection(arguments: Sequence[str], runs_each: int) -> Plan:
+def plan_collection(arguments: Sequence[str], runs_each: int, out: Path | None = None) -> Plan:
     """Every combination. Without `attack`, both normal and poisoned; without `seed`, new seeds."""
     settings: list[dict[str, object]] = []
     for given in combinations(arguments):
@@ -39,20 +38,25 @@ def plan_collection(arguments: Sequence[str], runs_each: int) -> Plan:
         for number, run in enumerate(settings)
         for repeat in range(runs_each)
     ]
-    return make_plan(seeded, with_controls=False)
+    return make_plan(seeded, out, with_controls=False)
 
 
-def write_tables(folder: Path) -> dict[str, Any]:
+def write_tables(folder: Path, without: Collection[str] = ()) -> dict[str, Any]:
     """Rebuild the tables from every finished run in the folder. Returns the runs' descriptions."""
     runs, nodes, rounds = {}, [], []
-    for run in map(RunFolder, sorted(folder.iterdir())):
-        if not (run.holds_run and run.summary()["status"] == "completed"):
+    for run in stored_runs(folder):
+        if run.path.name in without or not (run.config().save_sketches and _finished(run)):
             continue
         evidence: State = {}
         for record in run.records():
-            if not run.sketch_file(record["round"]).is_file():
+            path = run.sketch_file(record["round"])
+            if not (record["updated"] or path.is_file()):  # the round missed its quorum
                 continue
-            sketch, statistics = Sketch.load(run.sketch_file(record["round"]))
+            try:
+                sketch, statistics = Sketch.load(path)
+            except DamagedError as error:
+                advice = f"Delete {run.path}, and the same command makes that run again."
+                raise DamagedError(path, error.problem, advice) from None
             runs[run.path.name] = _describe(run.config()) | {"layers": layer_sizes(sketch.layout)}
             poisoned = [int(client in record["attackers"]) for client in sketch.ids]
             facts = {"run": run.path.name, "round": record["round"]}
@@ -63,12 +67,17 @@ def write_tables(folder: Path) -> dict[str, Any]:
                     nodes.append([*facts.values(), label, client, *row.tolist()])
     write_csv(folder / "nodes.csv", [*tables.FACTS, "client", *peer.NAMES], nodes)
     by_round = pandas.DataFrame(rounds, columns=None if rounds else tables.FACTS)
+    lengths = {"nodes.csv": len(nodes)}
     for name, frame in (("rounds.csv", by_round), ("runs.csv", _pooled(by_round))):
         cells = frame.astype(object).where(frame.notna(), None)
         write_csv(folder / name, list(frame.columns), cells.to_numpy().tolist())
-    index = {"format": tables.FORMAT, "runs": runs}
-    write_text(folder / tables.INDEX, json.dumps(index, indent=1) + "\n")
+        lengths[name] = len(frame)
+    write_json(folder / tables.INDEX, "collection", {"runs": runs, "rows": lengths})
     return runs
+
+
+def _finished(run: RunFolder) -> bool:
+    return bool(run.summary()["status"] == "completed")
 
 
 def _pooled(rounds: pandas.DataFrame) -> pandas.DataFrame:

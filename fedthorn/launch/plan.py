@@ -6,27 +6,33 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from fedthorn.attacks import make_attack
-from fedthorn.config.schema import KEYS, Config
-from fedthorn.config.settings import read_arguments
+from fedthorn.config.schema import KEYS, Config, Mark
 from fedthorn.config.specs import split_outside_parentheses
 from fedthorn.errors import InputError
 from fedthorn.launch.resolve import resolve
-from fedthorn.reporting.comparison import control_of
+from fedthorn.reporting.comparison import control_of, history, stored_runs
+from fedthorn.runs.folder import Content
+from fedthorn.runs.formats import DamagedError
+from fedthorn.runs.given import read_given
+from fedthorn.runs.migrations import as_meant_in
+from fedthorn.tasks.fingerprints import fingerprints
 
 MAX_RUNS = 10_000
-# Where files lie and how long to wait do not make a run another run.
-_NOT_IDENTITY = ("data-dir", "plugin-dir", "round-timeout")
-# These values stay out of a folder's name, so that a new key renames no stored run. If a default
-# changes, its first value must be kept here.
-_UNNAMED = Config(defense="feddlad").to_dict()
+_NOT_IDENTITY = Config.keys_marked(Mark.NOT_IDENTITY)
 
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """It `supersedes` the stored runs that had the same settings, but other data or code."""
+
     config: Config
+    content: Content
+    supersedes: Sequence[str]
     name: str
     label: str
 
@@ -39,7 +45,7 @@ class Plan:
 
 def combinations(arguments: Sequence[str]) -> list[dict[str, object]]:
     """Lists in the config file, and values with commas on the command line, are varied."""
-    from_file, typed = read_arguments(arguments)
+    from_file, typed = read_given(arguments)
     choices = {key: v if isinstance(v, list) else [v] for key, v in from_file.items()}
     choices |= {key: split_outside_parentheses(value) for key, value in typed.items()}
     for key, values in choices.items():
@@ -50,34 +56,56 @@ def combinations(arguments: Sequence[str]) -> list[dict[str, object]]:
     return [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
 
 
-def make_plan(settings: Sequence[Mapping[str, object]], *, with_controls: bool) -> Plan:
-    configs: list[Config] = []
-    for config in map(resolve, settings):
-        if with_controls and make_attack(config.attack).has_trigger:
-            configs.append(control_of(config))
-        configs.append(config)
-    configs = list({_name(config): config for config in configs}.values())
+def make_plan(
+    settings: Sequence[Mapping[str, object]], out: Path | None = None, *, with_controls: bool
+) -> Plan:
+    """A run that is already in `out` keeps its folder, under whatever name it has."""
+    before, wanted = history(out), dict[str, tuple[Config, Content]]()
+    for config in (resolve(as_meant_in(before["first_format"], given)) for given in settings):
+        needs_control = with_controls and make_attack(config.attack).has_trigger
+        for one in [control_of(config), config] if needs_control else [config]:
+            content = fingerprints(one)
+            wanted.setdefault(_identity(one, content), (one, content))
+    configs = [config for config, _ in wanted.values()]
     # Keys that merely follow from another, such as a dataset's batch size, are not varied keys.
     named = dict.fromkeys([*(key for given in settings for key in given), "defense", "gate"])
     keys = tuple(key for key in named if key in KEYS and _varies(key, configs)) or ("defense",)
-    runs = (
-        PlannedRun(c, _name(c), " ".join(f"{key}={c.to_dict()[key]}" for key in keys))
-        for c in configs
-    )
+    by_identity, by_settings = _stored(out, before["content"]) if out else ({}, {})
+    runs = []
+    for identity, (config, content) in wanted.items():
+        unsigned = _identity(config, {})  # as a run that recorded no content is known
+        name = by_identity.get(identity) or by_identity.get(unsigned) or _name(config, identity)
+        others = [other for other in by_settings.get(unsigned, ()) if other != name]
+        label = " ".join(f"{key}={config.to_dict()[key]}" for key in keys)
+        runs.append(PlannedRun(config, content, others, name, label))
     return Plan(keys, tuple(runs))
+
+
+def _stored(
+    out: Path, adopted: Mapping[str, Content]
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """The names of the runs in a folder, by their identity, and by their settings alone."""
+    by_identity, by_settings = {}, dict[str, list[str]]()
+    for run in stored_runs(out):
+        name = run.path.name
+        with suppress(DamagedError):  # which is told if the plan turns out to need this folder
+            config, content = run.config(), run.summary()["content"] or adopted.get(name, {})
+            by_identity[_identity(config, content)] = name
+            by_settings.setdefault(_identity(config, {}), []).append(name)
+    return by_identity, by_settings
 
 
 def _varies(key: str, configs: Iterable[Config]) -> bool:
     return len({config.to_dict()[key] for config in configs}) > 1
 
 
-def _name(config: Config) -> str:
-    """The same settings always give the same folder, whatever else is being compared."""
-    identity = {
-        key: value
-        for key, value in config.to_dict().items()
-        if key not in _NOT_IDENTITY and value != _UNNAMED[key]
-    }
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+def _identity(config: Config, content: Content) -> str:
+    """The user's own files count by their content, in place of their paths."""
+    settings = {key: value for key, value in config.to_dict().items() if key not in _NOT_IDENTITY}
+    return json.dumps(settings | dict(content), sort_keys=True)
+
+
+def _name(config: Config, identity: str) -> str:
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
     words = re.sub(r"[^a-z0-9.]+", "-", f"{config.defense} {config.attack}".lower())
     return f"{words[:60].strip('-')}-seed{config.seed}-{digest}"

@@ -1,1 +1,1 @@
-"""The run folder, scoring, and the HTML report."""
+"""What a run or a comparison shows: sentences, tables and the HTML report."""

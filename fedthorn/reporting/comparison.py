@@ -2,27 +2,37 @@
 
 import csv
 import io
-import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Self
 
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, Mark
+from fedthorn.config.specs import Spec
 from fedthorn.errors import InputError
-from fedthorn.reporting.scoring import overall_score
+from fedthorn.runs import migrations
+from fedthorn.runs.figures import overall_score, summarise
 from fedthorn.runs.files import write_text
-from fedthorn.runs.folder import FREE_ON_RESUME, Record, RunFolder
+from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
+from fedthorn.runs.formats import FORMATS, DamagedError, Record, read_json, reading, write_json
 
-FORMAT = 1
+WORKING_BACKDOOR = 0.5
 INDEX = "comparison.json"
 FIGURES = (
     *("accuracy", "attack_success", "ops", "class_recall"),
     *("accuracy_last5", "attack_success_last5", "class_recall_last5", "attack_success_peak"),
-    *("detection_precision", "detection_recall"),
+    *("detection_precision", "detection_recall", "worked_on_fedavg"),
 )
+# What a table shows of each group, and its heading.
+COLUMNS = {
+    "accuracy": "accuracy",
+    "attack_success": "attack success",
+    "attack_success_peak": "peak",
+    "ops": "OPS",
+}
 
 
 def control_of(config: Config) -> Config:
@@ -30,15 +40,51 @@ def control_of(config: Config) -> Config:
     return config.model_copy(update={"defense": "fedavg", "gate": "off", "on_alarm": "exclude"})
 
 
+def deciding_figure(config: Config) -> str:
+    """An attack that starts late may be meant to strike and fade."""
+    late = Spec.parse(config.attack).options.get("start")
+    return "attack_success_peak" if isinstance(late, int) and late > 1 else "attack_success"
+
+
 def check_usable(folder: Path) -> None:
-    ours = (folder / name for name in ("summary.json", "results.csv", "report.html"))
-    if folder.is_file() or (not (folder / INDEX).is_file() and any(p.exists() for p in ours)):
+    theirs = (folder / SUMMARY).exists()
+    if not (folder / INDEX).is_file() and not stored_runs(folder):
+        theirs |= any((folder / name).exists() for name in ("results.csv", REPORT))
+    if folder.is_file() or theirs:
         raise InputError(f"{folder} holds files that a comparison would overwrite.")
 
 
-def write_index(folder: Path, keys: Sequence[str], runs: Mapping[str, Config]) -> None:
-    index = {"format": FORMAT, "keys": keys, "runs": {n: c.to_dict() for n, c in runs.items()}}
-    write_text(folder / INDEX, json.dumps(index, indent=1) + "\n")
+def stored_runs(folder: Path) -> list[RunFolder]:
+    runs = map(RunFolder, sorted(folder.iterdir()) if folder.is_dir() else ())
+    return [run for run in runs if run.holds_run]
+
+
+def read_index(folder: Path) -> Record:
+    index = read_json(folder / INDEX, "comparison")
+    with reading(folder / INDEX):
+        return migrations.upgraded_index(index)
+
+
+def history(folder: Path | None) -> Record:
+    """What an index hands on to the next: the format that the comparison began in, and the
+    content that stands for runs which recorded none. A damaged index is rebuilt from the runs.
+    """
+    if folder:
+        with suppress(DamagedError):
+            return {key: read_index(folder)[key] for key in ("first_format", "content")}
+    formats = [FORMATS["comparison"]]
+    for run in stored_runs(folder) if folder else ():
+        with suppress(DamagedError):
+            formats.append(run.summary()["first_format"])
+    return {"first_format": min(formats), "content": {}}
+
+
+def write_index(
+    folder: Path, keys: Sequence[str], runs: Mapping[str, Config], content: Record | None = None
+) -> None:
+    index = history(folder) | {"keys": keys, "runs": {n: c.to_dict() for n, c in runs.items()}}
+    index["content"] |= content or {}
+    write_json(folder / INDEX, "comparison", index)
 
 
 @dataclass(frozen=True)
@@ -50,6 +96,10 @@ class Run:
     @property
     def completed(self) -> bool:
         return bool(self.summary["status"] == "completed")
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return self.folder.records()
 
 
 @dataclass(frozen=True)
@@ -66,12 +116,16 @@ class Group:
     def settings(self) -> Record:
         return self.config.to_dict()
 
-    def values(self, figure: str) -> list[float]:
-        found = (run.summary.get(figure) for run in self.runs if run.completed)
-        return [value for value in found if value is not None]
+    def by_seed(self, figure: str) -> dict[int, float]:
+        found = {run.config.seed: run.summary.get(figure) for run in self.runs if run.completed}
+        return {seed: value for seed, value in found.items() if value is not None}
 
-    def mean(self, figure: str) -> float | None:
-        return fmean(values) if (values := self.values(figure)) else None
+    def values(self, figure: str) -> list[float]:
+        """OPS ranks defenses, so it comes from the seeds on which the attack worked, if any."""
+        found, worked = self.by_seed(figure), self.by_seed("worked_on_fedavg")
+        if figure == "ops" and any(worked.values()):
+            return [value for seed, value in found.items() if worked[seed]]
+        return list(found.values())
 
     def shown(self, figure: str) -> str:
         values = self.values(figure)
@@ -91,23 +145,17 @@ class Comparison:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            index = json.loads((path / INDEX).read_text(encoding="utf-8"))
-            newer, keys, listed = index["format"] > FORMAT, index["keys"], index["runs"].items()
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"Cannot read {path / INDEX}: {error}") from None
-        if newer:
-            raise InputError(f"{path} was written by a newer fedthorn. Upgrade to open it.")
-        runs = []
-        for name, settings in listed:
+        index, runs = read_index(path), []
+        for name, settings in index["runs"].items():
             folder = RunFolder(path / Path(name).name)
-            summary = folder.summary() if folder.holds_run else {"status": "missing"}
-            runs.append(Run(folder, Config.checked(settings), summary))
+            runs.append(Run(folder, Config.checked(settings), _summary(folder)))
         by_identity = {_identity(run.config): run for run in runs if run.completed}
         for run in by_identity.values():
-            control = by_identity.get(_identity(control_of(run.config)))
-            run.summary["ops"] = overall_score(run.summary, control.summary) if control else None
-        return cls(path, tuple(keys), tuple(runs))
+            if control := by_identity.get(_identity(control_of(run.config))):
+                run.summary["ops"] = overall_score(run.summary, control.summary)
+                if (success := control.summary[deciding_figure(run.config)]) is not None:
+                    run.summary["worked_on_fedavg"] = success >= WORKING_BACKDOOR
+        return cls(path, tuple(index["keys"]), tuple(runs))
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -141,8 +189,19 @@ class Comparison:
         write_csv(self.path / "results.csv", [*self.varied, *FIGURES, "status", "folder"], rows)
 
 
+def _summary(folder: RunFolder) -> Record:
+    """One damaged run must not hide the others, nor count among them."""
+    if not folder.holds_run:
+        return {"status": "missing", "error": "it has no summary.json"}
+    try:
+        folder.settings()
+        return folder.summary() | summarise(folder.records())
+    except DamagedError as error:
+        return {"status": "damaged", "error": str(error)}
+
+
 def _identity(config: Config, *ignored: str) -> tuple[object, ...]:
-    skipped = {*FREE_ON_RESUME - {"rounds", "device", "quorum"}, *ignored}
+    skipped = {*Config.keys_marked(Mark.NOT_IDENTITY), *ignored}
     return tuple(value for key, value in config.to_dict().items() if key not in skipped)
 
 

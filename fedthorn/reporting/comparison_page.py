@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from markupsafe import Markup
-
-from fedthorn.reporting.charts import Line, chart
+from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.comparison import Comparison, Group, control_of
 from fedthorn.reporting.run_page import CURVES, curve, verdict_map
-from fedthorn.reporting.sentences import comparison_headline, protection, scenario_label
+from fedthorn.reporting.comparison_sentences import comparison_headline, scenario_label
+from fedthorn.reporting.run_sentences import protection
 
-SCENARIOS_PER_TABLE = 3
+SCENARIOS_PER_TABLE = 2
 MAX_SCENARIOS_WITH_CURVES = 12
 MAX_MAPS = 2
 
@@ -47,16 +46,16 @@ def comparison_page(comparison: Comparison) -> dict[str, Any]:
 
 def _table(comparison: Comparison, scenarios: Sequence[Sequence[Group]]) -> dict[str, Any]:
     """As in the paper: a row for each defense, and a group of columns for each scenario."""
-    columns = [{protection(group.config): group for group in groups} for groups in scenarios]
+    columns = [{protection(group.settings): group for group in groups} for groups in scenarios]
     return {
         "labels": [scenario_label(comparison, groups[0]) for groups in scenarios],
         "rows": {name: [c.get(name) for c in columns] for name in chain.from_iterable(columns)},
     }
 
 
-def _curves(groups: Sequence[Group]) -> list[Markup]:
-    records = [[run.folder.records() for run in group.runs if run.completed] for group in groups]
-    named = [(protection(group.config), runs) for group, runs in zip(groups, records, strict=True)]
+def _curves(groups: Sequence[Group]) -> list[Chart]:
+    records = [[run.records for run in group.runs if run.completed] for group in groups]
+    named = [(protection(group.settings), runs) for group, runs in zip(groups, records, strict=True)]
     charts = (
         chart(title, "round", [curve(name, runs, key) for name, runs in named])
         for key, title in CURVES.items()
@@ -64,7 +63,7 @@ def _curves(groups: Sequence[Group]) -> list[Markup]:
     return list(filter(None, charts))
 
 
-def _sweeps(comparison: Comparison) -> list[Markup]:
+def _sweeps(comparison: Comparison) -> list[Chart]:
     """Final figures against each varied key, with a line for each setting of the other keys."""
     charts = []
     for key in comparison.keys:
@@ -73,16 +72,16 @@ def _sweeps(comparison: Comparison) -> list[Markup]:
         series: dict[str, list[Group]] = defaultdict(list)
         for group in comparison.groups:
             others = (str(group.settings[other]) for other in comparison.keys if other != key)
-            series[", ".join(others) or protection(group.config)].append(group)
-        for figure in ("attack_success", "accuracy"):
+            series[", ".join(others) or protection(group.settings)].append(group)
+        for figure in ("attack_success", "attack_success_peak", "accuracy"):
             lines = [_sweep_line(label, groups, key, figure) for label, groups in series.items()]
-            charts.append(chart(CURVES[figure], key, lines))
+            charts.append(chart(CURVES.get(figure, "Peak attack success"), key, lines))
     return list(filter(None, charts))
 
 
 def _sweep_line(label: str, groups: Sequence[Group], key: str, figure: str) -> Line:
     measured = [group for group in groups if group.values(figure)]
-    if not isinstance(groups[0].settings[key], str):
+    if not any(isinstance(group.settings[key], str) for group in groups):
         measured.sort(key=lambda group: group.settings[key])
     return Line(label, [g.settings[key] for g in measured], [g.values(figure) for g in measured])
 
@@ -91,7 +90,7 @@ def _maps(comparison: Comparison) -> list[tuple[str, dict[str, Any]]]:
     """A small comparison has room to show who was excluded. Otherwise each run's report does."""
     defended = [r for r in comparison.runs if r.completed and r.config != control_of(r.config)]
     return [
-        (protection(run.config), verdict_map(run.folder.records(), run.summary["attackers"]))
+        (protection(run.config.to_dict()), verdict_map(run.records, run.summary["attackers"]))
         for run in defended
         if len(defended) <= MAX_MAPS
     ]

@@ -1,5 +1,6 @@
 """Writing report.html, one file that needs no network."""
 
+import logging
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -9,7 +10,7 @@ from fedthorn.reporting.comparison import INDEX, Comparison
 from fedthorn.reporting.comparison_page import comparison_page
 from fedthorn.reporting.run_page import run_page
 from fedthorn.runs.files import write_text
-from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent / "templates"),
@@ -19,23 +20,35 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 
+log = logging.getLogger("flwr")
 
-def write_report(folder: Path) -> Path:
-    """For a comparison, also write results.csv and each run's own report."""
+
+def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
+    """For a comparison, also write results.csv and each run's own report.
+
+    Damage that leaves the figures sound is named in the page and in the log. Other damage raises.
+    """
     if (folder / INDEX).is_file():
         comparison = Comparison.load(folder)
         comparison.write_results()
         for run in comparison.runs:
-            if run.folder.holds_run:
-                write_report(run.folder.path)
+            if run.summary["status"] == "damaged":
+                log.warning("%s", run.summary["error"])
+            elif run.folder.holds_run:
+                write_report(run.folder.path, verify_checkpoints=verify_checkpoints)
         page = _TEMPLATES.get_template("comparison.html.md").render(comparison_page(comparison))
-    elif RunFolder(folder).holds_run:
+    elif (one := RunFolder(folder)).holds_run:
+        damage = one.damage(checkpoints=verify_checkpoints)
         try:
-            content = run_page(RunFolder(folder))
+            content = run_page(one, damage)
         except (KeyError, TypeError) as error:
             raise InputError(f"The records in {folder} are damaged: {error!r}.") from error
+        for found in damage:
+            log.warning("%s The report's figures do not depend on it.", found)
         page = _TEMPLATES.get_template("run.html.md").render(content)
     else:
-        raise InputError(f"{folder} holds neither a run (summary.json) nor a comparison ({INDEX}).")
-    write_text(folder / "report.html", page)
-    return (folder / "report.html").resolve()
+        raise InputError(
+            f"{folder} holds neither a run nor a comparison: {SUMMARY} or {INDEX} is missing."
+        )
+    write_text(folder / REPORT, page)
+    return (folder / REPORT).resolve()

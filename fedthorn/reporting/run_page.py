@@ -2,16 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fedthorn.reporting.charts import Line, chart
-from fedthorn.reporting.samples import load_samples
-from fedthorn.reporting.scoring import summarise
-from fedthorn.reporting.sentences import run_headline
-from fedthorn.runs.folder import Record, RunFolder
-from fedthorn.strategies.core.verdicts import Status, client_order
+from fedthorn.reporting.cautions import cautions, class_name, lost_classes
+from fedthorn.reporting.charts import Chart, Line, chart
+from fedthorn.reporting.run_sentences import run_headline
+from fedthorn.runs.figures import APP_METRICS, summarise
+from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.formats import DamagedError, Record
 
+COUNTED, EXCLUDED = ("accepted", "pardoned", "aggregated"), ("rejected", "invalid", "no-reply")
+MAX_METRIC_CHARTS = 24
+MAX_CLASS_LINES = 50
+MAX_NAMED_CLASSES = 7
 MAX_CELLS = 60_000
 CURVES = {
     "accuracy": "Accuracy",
@@ -40,7 +45,7 @@ def curve(label: str, runs: Sequence[Sequence[Record]], key: str) -> Line:
     by_round = defaultdict(list)
     for records in runs:
         for record in records:
-            if record[key] is not None:
+            if record.get(key) is not None:
                 by_round[record["round"]].append(record[key])
     rounds = sorted(by_round)
     return Line(label, rounds, [by_round[round_] for round_ in rounds])
@@ -63,40 +68,94 @@ def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str
             client,
             client in attackers,
             [cells.get(round_) for round_ in rounds],
-            sum(not Status(cell.status).counted for cell in cells.values()),
+            sum(cell.status in EXCLUDED for cell in cells.values()),
             len(cells),
         )
         for client, cells in turns.items()
     ]
-    rows.sort(key=lambda row: (not row.attacker, client_order(row.client)))
+    rows.sort(key=lambda row: (not row.attacker, len(row.client), row.client))
     seen = {cell.status for cells in turns.values() for cell in cells.values()}
     return {
         "rounds": rounds,
         "rows": rows,
-        "statuses": [status for status in Status if status in seen],
+        "statuses": [status for status in (*COUNTED, *EXCLUDED) if status in seen],
         "shortened": len(rounds) < len(records),
     }
 
 
-def run_page(folder: RunFolder) -> dict[str, Any]:
-    config, records = folder.config(), folder.records()
+def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any]:
+    settings, records, samples = folder.settings(), folder.records(), []
     summary = folder.summary() | summarise(records)
-    charts = [
-        chart(title, "round", [curve(title, [records], key)]) for key, title in CURVES.items()
-    ]
+    with suppress(DamagedError):  # it is among the damage, and the page does without
+        samples = folder.samples()
     gates = [{"round": record["round"], **record["gate"]} for record in records if "gate" in record]
-    notes = Counter(note for record in records for note in record["notes"])
-    if gates:
-        scores = curve("gate score", [gates], "score")
-        charts.append(chart("Gate score", "round", [scores], gates[0]["threshold"]))
+    usual = {} if summary.get("own_app") else CURVES
+    charts = [
+        *(chart(title, "round", [curve(title, [records], key)]) for key, title in usual.items()),
+        _recall_chart(summary, records),
+        _gate_chart(gates),
+        *_metric_charts(records),
+    ]
     return {
-        "title": f"{config.defense} on {config.dataset}",
-        "headline": run_headline(config, summary, records),
+        "title": f"{settings['defense']} on {settings.get('dataset', 'your Flower app')}",
+        "headline": run_headline(settings, summary, records),
+        "warnings": [*map(str, damage), *run_warnings(summary, records)],
         "summary": summary,
-        "config": config.to_dict(),
-        "charts": list(filter(None, charts)),
+        "config": settings,
+        "source": class_name(summary, settings.get("source-class", "")),
+        "target": class_name(summary, settings.get("target-class", "")),
+        "metrics": [
+            (name, source, value)
+            for key, source in APP_METRICS.items()
+            for name, value in summary.get(key, {}).items()
+            if not isinstance(value, list)
+        ][:MAX_METRIC_CHARTS],
+        "charts": charts,
         "map": verdict_map(records, summary.get("attackers", ())),
-        "notes": notes,
         "alarms": [gate for gate in gates if gate["alarm"]],
-        "samples": load_samples(folder.path),
+        "samples": samples,
     }
+
+
+def run_warnings(summary: Record, records: Sequence[Record]) -> list[str]:
+    notes = Counter(note for record in records for note in record["notes"])
+    return [*cautions(summary), *(f"In {count} round(s): {note}" for note, count in notes.items())]
+
+
+def _recall_chart(summary: Record, records: Sequence[Record]) -> Chart | None:
+    """A few classes are all named. Of many, only those that are being lost stand out."""
+    rows = [{"round": r["round"], **_numbered(r["recalls"])} for r in records if r.get("recalls")]
+    latest = summary["recalls"] or []
+    lost = [found.position for found in lost_classes(summary, records)]
+    worst_first = sorted(range(len(latest)), key=lambda at: (at not in lost, latest[at] or 0))
+    named = range(len(latest)) if len(latest) <= MAX_NAMED_CLASSES else lost or worst_first[:1]
+    labels = {
+        at: f"class {class_name(summary, at)}{', being lost' * (at in lost)}"
+        for at in named[:MAX_NAMED_CLASSES]
+    }
+    shown = dict.fromkeys([*labels, *worst_first[:MAX_CLASS_LINES]])
+    lines = [curve(labels.get(at, ""), [rows], str(at)) for at in shown]
+    return chart("Recall of each class", "round", lines)
+
+
+def _numbered(values: Sequence[float | None]) -> Record:
+    return {str(at): value for at, value in enumerate(values)}
+
+
+def _gate_chart(gates: Sequence[Record]) -> Chart | None:
+    lines = [curve(key, [gates], key) for key in ("score", "threshold")]
+    return chart("Gate score", "round", lines) if lines[0].points else None
+
+
+def _metric_charts(records: Sequence[Record]) -> list[Chart | None]:
+    """A chart for each metric of a user's own app, with a line for each side that measured it."""
+    points: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for key, source in APP_METRICS.items():
+        for record in records:
+            for name, value in record.get(key, {}).items():
+                if not isinstance(value, list):
+                    points[name][source].append({"round": record["round"], "value": value})
+    return [
+        chart(name, "round", [curve(s, [rows], "value") for s, rows in found.items()], shares=False)
+        for name, found in list(points.items())[:MAX_METRIC_CHARTS]
+    ]

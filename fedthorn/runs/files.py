@@ -22,3 +22,9 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def remove_scratch_files(folder: Path) -> None:
+    """A killed writer leaves its scratch file, which can be as large as the model."""
+    for scratch in folder.rglob(".*.partial"):
+        scratch.unlink(missing_ok=True)

@@ -1,30 +1,52 @@
-"""The files of one run."""
+"""The files of one run: reading them, finding damage in them, and claiming the folder.
 
+summary.json is written last in each round, and says how far the other files count. It holds their
+checksums. It and the records have a spare copy, so damage to any one file loses nothing.
+"""
+
+import hashlib
 import json
+import logging
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import tomli_w
 from filelock import FileLock, Timeout
+from safetensors.numpy import load_file
 
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import read_toml
-from fedthorn.errors import InputError
-from fedthorn.runs.files import write_text
-
-FORMAT = 1
-# These keys do not change what the finished rounds mean.
-FREE_ON_RESUME = frozenset(
-    {"rounds", "device", "data-dir", "plugin-dir", "round-timeout", "quorum"}
+from fedthorn.errors import InputError, printable
+from fedthorn.runs import migrations
+from fedthorn.runs.checkpoints import Checkpoint, Checkpoints
+from fedthorn.runs.files import remove_scratch_files, write_text
+from fedthorn.runs.formats import (
+    FORMATS,
+    DamagedError,
+    file_checksum,
+    read_json,
+    reading,
+    write_json,
 )
+from fedthorn.runs.formats import Record as Record
 
-Record = dict[str, Any]
+SUMMARY, RECORDS, CONFIG = "summary.json", "rounds.jsonl", "config.toml"
+MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
+FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
+
+# Digests of the user's own files: under the key that names them, and all code under "plugins".
+Content = Mapping[str, str]
+T = TypeVar("T")
+
+log = logging.getLogger("flwr")
 
 
 def fresh_path(label: str) -> Path:
@@ -38,109 +60,302 @@ def fresh_path(label: str) -> Path:
     return Path("runs", stem)
 
 
+def record_line(record: Record) -> bytes:
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
 
     @property
     def config_file(self) -> Path:
-        return self.path / "config.toml"
+        return self.path / CONFIG
 
     @property
     def log_file(self) -> Path:
         return self.path / "flower.log"
 
+    @property
+    def private(self) -> Path:
+        """For its owner only: secrets, and whatever tells of single clients' updates."""
+        return self.path / "private"
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints", self.private / "checkpoints")
+
     def sketch_file(self, round_: int) -> Path:
-        return self.path / "sketches" / f"round-{round_}.safetensors"
+        return migrations.sketch_folder(self.path, self.private) / f"round-{round_}.safetensors"
+
+    def copies(self, name: str) -> tuple[Path, Path]:
+        return self.path / name, self.private / f"spare-{name}"
 
     @property
     def holds_run(self) -> bool:
-        return (self.path / "summary.json").is_file()
+        with suppress(PermissionError):  # private/ of another user's run
+            return any(path.is_file() for path in self.copies(SUMMARY))
+        return False
+
+    def summary(self) -> Record:
+        return self._first_sound(SUMMARY, _read_summary)
+
+    def records(self) -> list[Record]:
+        """The record of each round that the summary counts."""
+        return self._first_sound(RECORDS, partial(_read_records, self.summary()))
+
+    def settings(self) -> Record:
+        """What the run was made with. Its config.toml may be edited where resuming allows it."""
+        summary = self.summary()
+        try:
+            return self._read_settings(summary)
+        except DamagedError:
+            if "settings" not in summary:
+                raise
+            return _understood(summary, summary["settings"])
 
     def config(self) -> Config:
-        return Config.checked(read_toml(self.config_file))
+        if self.summary().get("own_app"):
+            raise InputError(f"A strategy in another Flower app wrote {self.path}. Run that app.")
+        return Config.checked(self.settings())
 
-    def check_usable(self, config: Config, *, resume: bool, deployed: bool = False) -> None:
-        """Refuse to overwrite a run or anyone's files, or to resume with other settings."""
+    def samples(self) -> list[dict[str, str]]:
+        """A few triggered inputs, each as its "text" or its "png" in base64."""
+        self.check_file(SAMPLES)
+        path = self.path / SAMPLES
+        with reading(path):
+            return list(json.loads(path.read_text(encoding="utf-8"))) if path.is_file() else []
+
+    def check_file(self, name: str) -> None:
+        """Refuse the model or the samples unless they are what the run wrote."""
+        summary = self.summary()
+        if name == MODEL and self.checkpoints.file(summary["rounds"] + 1).exists():
+            return  # stopped between the model and the summary of that round
+        written = summary["checksums"].get(name)
+        with reading(self.path / name):
+            if written and written != file_checksum(self.path / name):
+                raise DamagedError(self.path / name, "its checksum does not match")
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        """The latest sound one. None means that the run starts from its beginning."""
+        done, faults = len(self._resumable_records()), []
+        saved = [number for number in self.checkpoints.rounds() if number < done]
+        for number in [done, *reversed(saved)] if done else []:
+            try:
+                return self._read_checkpoint(number)
+            except DamagedError as error:
+                faults.append(str(error))
+        if done > 1:
+            raise InputError(f"{' '.join(faults)} No sound checkpoint is left. Start a new run.")
+        return None
+
+    def damage(self, *, checkpoints: bool = True) -> list[DamagedError]:
+        """Every file that is not as the run left it."""
+        summary = self.summary()
+        # private/ may be closed to this user, or left out of a copy that was handed on.
+        has_private = os.access(self.private, os.X_OK)
+        copies = 2 if has_private else 1
+        checks: list[Callable[[], object]] = [
+            *(partial(_read_summary, path) for path in self.copies(SUMMARY)[:copies]),
+            *(partial(_read_records, summary, path) for path in self.copies(RECORDS)[:copies]),
+            partial(self._read_settings, summary),
+            self.samples,
+            partial(self._check_model, summary),
+        ]
+        if checkpoints and summary["rounds"] and (has_private or "settings" not in summary):
+            kept = {summary["rounds"], *self.checkpoints.rounds()}
+            counted = sorted(number for number in kept if number <= summary["rounds"])
+            checks += [partial(self._read_checkpoint, number) for number in counted]
+        found = []
+        for check in checks:
+            try:
+                check()
+            except DamagedError as error:
+                found.append(error)
+        return found
+
+    def is_complete(self, config: Config) -> bool:
+        """Whether there is nothing to train, and nothing that resuming would mend."""
+        summary = self.summary() if self.holds_run else {}
+        if summary.get("status") != "completed" or summary["rounds"] != config.rounds:
+            return False
+        return not (self.checkpoints.rounds() and self.damage(checkpoints=False))
+
+    def check_usable(
+        self,
+        config: Config,
+        *,
+        resume: bool,
+        deployed: bool = False,
+        content: Content | None = None,
+    ) -> None:
+        """Refuse to overwrite a run or anyone's files, or to resume with other settings or data."""
         if not self.holds_run:
-            ours = ("config.toml", "rounds.jsonl", "model.safetensors", "report.html")
-            if self.path.is_file() or any((self.path / name).exists() for name in ours):
-                raise InputError(f"{self.path} holds files that a run would overwrite.")
+            self.check_unused()
             return
         if not resume:
             raise InputError(
                 f"{self.path} already holds a run. Add --resume to continue it, "
                 "or choose another --out."
             )
-        before, done = self.config().to_dict(), self.summary()["rounds"]
-        if self.summary().get("deployed", deployed) != deployed:
+        before, summary = self.config().to_dict(), self.summary()
+        if summary.get("deployed", deployed) != deployed:
             kind, fix = ("a simulation", "without") if deployed else ("deployed", "with")
             raise InputError(f"The run in {self.path} is {kind}. Resume it {fix} --superlink.")
-        for key, value in config.to_dict().items():
-            if value != before[key] and key not in FREE_ON_RESUME:
-                raise InputError(
-                    f"The run in {self.path} has {key}={before[key]}, so it cannot continue "
-                    f"with {key}={value}. Choose another --out."
-                )
-        if config.rounds < done:
+        if change := _change(before, summary["content"], config.to_dict(), content or {}):
+            raise InputError(f"The run in {self.path} {change}. Choose another --out.")
+        if config.rounds < (done := summary["rounds"]):
             raise InputError(
                 f"The run in {self.path} already has {done} rounds, not {config.rounds}."
             )
+        if not self.is_complete(config):
+            self.last_checkpoint()
 
-    def begin(self, config: Config) -> None:
+    def check_unused(self) -> None:
+        if self.checkpoints.rounds():
+            raise DamagedError(self.path / SUMMARY, "it is missing", "Start a new run elsewhere.")
+        ours = (CONFIG, RECORDS, MODEL, REPORT)
+        if self.path.is_file() or any((self.path / name).exists() for name in ours):
+            raise InputError(f"{self.path} holds files that a run would overwrite.")
+
+    def begin(self, config: Config, content: Content | None = None) -> None:
+        self.begin_with(config.to_dict(), {"content": content} if content else {})
+
+    def begin_with(self, settings: Record, facts: Record) -> None:
         """A run counts as interrupted until it ends, since a killed process cannot say so."""
-        known = self.summary() if self.holds_run else {"format": FORMAT, "rounds": 0}
-        known.pop("error", None)
         self.path.mkdir(parents=True, exist_ok=True)
         with self.training():  # a deployed ServerApp can outlive the command that submitted it
-            pass
-        write_text(self.config_file, tomli_w.dumps(config.to_dict()))
-        self.write_summary({"accuracy": None, "attack_success": None} | known, "interrupted")
+            remove_scratch_files(self.path)
+        known: Record = {"rounds": 0, "accuracy": None, "attack_success": None, "checksums": {}}
+        known |= {"first_format": FORMATS["run"], "content": {}}
+        records = []
+        if self.holds_run:
+            for error in self.damage():
+                log.warning("%s The run goes on from what is sound.", error)
+            known, records = self.summary(), self._resumable_records()
+            known.pop("error", None)
+        self.private.mkdir(mode=0o700, exist_ok=True)
+        self.rewind(records, known | facts | {"settings": settings})
+        write_text(self.config_file, tomli_w.dumps(settings))
+
+    def rewind(self, records: Sequence[Record], summary: Record) -> None:
+        """Count only the first rounds, given by their records, and mend both copies of those."""
+        text = b"".join(map(record_line, records))
+        checksums = summary["checksums"] | {RECORDS: hashlib.sha256(text).hexdigest()}
+        summary = summary | {"rounds": len(records), "checksums": checksums}
+        self.write_summary(summary, "interrupted")
+        for path in self.copies(RECORDS):
+            write_text(path, text.decode())
 
     def training(self) -> AbstractContextManager[None]:
         return exclusively(self.path, "Flower run", ".training.lock")
 
-    def is_complete(self, config: Config) -> bool:
-        summary = self.summary() if self.holds_run else {}
-        return summary.get("status") == "completed" and summary["rounds"] == config.rounds
-
-    def summary(self) -> Record:
-        path = self.path / "summary.json"
-        try:
-            summary: Record = json.loads(path.read_text(encoding="utf-8"))
-            newer = summary["format"] > FORMAT
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Cannot read {path} as a run's summary: {error}") from None
-        if newer:
-            raise InputError(f"{self.path} was written by a newer fedthorn. Upgrade to open it.")
-        return summary
-
-    def write_summary(self, summary: Mapping[str, Any], status: str) -> None:
-        text = json.dumps(
-            {**summary, "format": FORMAT, "status": status}, indent=2, allow_nan=False
-        )
-        write_text(self.path / "summary.json", text + "\n")
+    def write_summary(self, summary: Record, status: str) -> None:
+        for path in reversed(self.copies(SUMMARY)):
+            write_json(path, "run", summary | {"status": status})
 
     def fail(self, reason: str) -> None:
         self.write_summary(self.summary() | {"error": reason}, "failed")
 
-    def records(self) -> list[Record]:
-        """Each round's record. A last line that was cut short is left out."""
-        path = self.path / "rounds.jsonl"
-        *lines, _ = (path.read_bytes() if path.is_file() else b"").split(b"\n")
+    def _first_sound(self, name: str, read: Callable[[Path], T]) -> T:
+        main, spare = self.copies(name)
         try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+            return read(main)
+        except DamagedError:
+            with suppress(InputError):
+                return read(spare)
+            raise
 
-    def append(self, record: Record) -> None:
-        with (self.path / "rounds.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, allow_nan=False) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+    def _resumable_records(self) -> list[Record]:
+        """Where there is no spare copy, the checkpoint before the last makes up for one record."""
+        try:
+            return self.records()
+        except DamagedError:
+            summary = self.summary()
+            with suppress(DamagedError):
+                fewer = summary | {"rounds": summary["rounds"] - 1}
+                return _read_records(fewer, self.path / RECORDS)
+            raise
 
-    def replace_records(self, records: Sequence[Record]) -> None:
-        write_text(self.path / "rounds.jsonl", "".join(json.dumps(r) + "\n" for r in records))
+    def _read_settings(self, summary: Record) -> Record:
+        try:
+            written = read_toml(self.config_file)
+        except InputError:
+            raise DamagedError(self.config_file, "it is missing, or is not TOML") from None
+        made = summary.get("settings")
+        if not (made.keys() <= written.keys() if made else migrations.is_stored(written)):
+            raise DamagedError(self.config_file, "settings are missing from it")
+        for key in made or ():
+            if written[key] != made[key] and key not in {*FREE_ON_RESUME, *summary["content"]}:
+                problem = f"it has {key}={printable(written[key])}, but the run was made with "
+                raise DamagedError(self.config_file, f"{problem}{printable(made[key])}")
+        return _understood(summary, written)
+
+    def _check_model(self, summary: Record) -> None:
+        if MODEL in summary["checksums"]:
+            self.check_file(MODEL)
+        elif summary["rounds"]:
+            with reading(self.path / MODEL):
+                load_file(self.path / MODEL)
+
+    def _read_checkpoint(self, number: int) -> Checkpoint:
+        checkpoint = self.checkpoints.load(number)
+        if checkpoint.format != 1:
+            return checkpoint
+        # With no checksum, the published model is the only witness of the last checkpoint.
+        published = {}
+        if number == self.summary()["rounds"] == self.checkpoints.rounds()[-1]:
+            with suppress(DamagedError), reading(self.path / MODEL):
+                published = load_file(self.path / MODEL)
+        model = checkpoint.parts["model"]
+        if not all(np.array_equal(model[k], published[k]) for k in model.keys() & published.keys()):
+            problem = f"it disagrees with {MODEL}, unless that is the damaged one"
+            raise DamagedError(self.checkpoints.file(number), problem)
+        parts = migrations.upgraded_state(checkpoint.parts, self.settings())
+        return replace(checkpoint, parts=parts)
+
+
+def _read_summary(path: Path) -> Record:
+    summary = migrations.upgraded_summary(read_json(path, "run"))
+    if not {"rounds", "status"} <= summary.keys():
+        raise DamagedError(path, "it is not a run's summary")
+    return summary
+
+
+def _read_records(summary: Record, path: Path) -> list[Record]:
+    if not (counted := summary["rounds"]):
+        return []
+    with reading(path):
+        *lines, _ = path.read_bytes().split(b"\n")
+        lines = [line.rstrip() + b"\n" for line in lines if line.strip()][:counted]
+        if len(lines) < counted:
+            raise DamagedError(path, f"it holds {len(lines)} of the run's {counted} rounds")
+        written = summary["checksums"].get(RECORDS)
+        if written and written != hashlib.sha256(b"".join(lines)).hexdigest():
+            raise DamagedError(path, "its checksum does not match")
+        records: list[Record] = [json.loads(line) for line in lines]
+        if [record["round"] for record in records] != list(range(1, counted + 1)):
+            raise DamagedError(path, "its rounds are out of order")
+    return records
+
+
+def _understood(summary: Record, settings: Mapping[str, Any]) -> Record:
+    return dict(settings) if summary.get("own_app") else migrations.stored_settings(settings)
+
+
+def _change(before: Record, held: Content, now: Record, content: Content) -> str | None:
+    """How a run would differ from what it was. The same content may lie anywhere."""
+    for key in (key for key in now if key not in FREE_ON_RESUME):
+        by_content = key in held and key in content
+        if held[key] == content[key] if by_content else before[key] == now[key]:
+            continue
+        old, new = printable(before[key]), printable(now[key])
+        if old == new:
+            return f"was made before the content of {key}={new} changed, so it cannot continue"
+        return f"has {key}={old}, so it cannot continue with {key}={new}"
+    if held and content and held.get("plugins") != content.get("plugins"):
+        return "was made before the code of its plugins changed, so it cannot continue"
+    return None
 
 
 @contextmanager

@@ -12,7 +12,6 @@ import pytest
 import yaml
 
 from fedthorn.deploy.federation import Federation
-from fedthorn.runs.checkpoints import load_checkpoint
 from fedthorn.runs.folder import RunFolder
 from tests.deploy.harness import Deployment, Loopback, said
 from tests.flower.processes import BIN
@@ -157,14 +156,14 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
     server.process.kill()
     assert run.finish() == 1
     before = out.records()
-    saved = load_checkpoint(out.path, len(before))
+    saved = out.last_checkpoint()
     assert saved.round >= len(before) - 1
     deployment.serve()
     resumed = deployment.run(f"rounds={len(before) + 1}", "--resume")
     assert resumed.finish() == 0, resumed.output
     assert out.records()[: saved.round] == before[: saved.round]
     assert {client["status"] for client in out.records()[-1]["clients"]} <= {"accepted", "rejected"}
-    latest = load_checkpoint(out.path, len(before) + 1)
+    latest = out.last_checkpoint()
     assert latest.memory["seed"] == saved.memory["seed"] != out.config().seed
     assert set(latest.parts["defense"]) == {"a", "b", "c"}
 
@@ -220,5 +219,5 @@ def test_whole_distilbert_updates_pass_through_the_proxy(deployment):
     assert run.finish() == 0, run.output
     assert [deployment.statuses(name) for name in "abc"] == [["aggregated"]] * 3
     assert deployment.out.records()[0]["updated"]
-    model = load_checkpoint(deployment.out.path, 1).parts["model"]
+    model = deployment.out.last_checkpoint().parts["model"]
     assert sum(array.size for array in model.values()) > 66_000_000

@@ -3,21 +3,31 @@
 from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 
-from fedthorn.runs.folder import Record
+from fedthorn.runs.formats import Record
 
 JUDGED = ("accepted", "pardoned", "rejected")
+# Where a record keeps the metrics of a user's own app, and who measured them.
+APP_METRICS = {
+    "server_metrics": "the server",
+    "evaluate_metrics": "clients' evaluation",
+    "train_metrics": "clients' training",
+}
 
 
 def summarise(records: Sequence[Record]) -> Record:
-    evaluated = [record for record in records if record["accuracy"] is not None]
+    evaluated = [record for record in records if record.get("accuracy") is not None]
     figures: Record = {"rounds": len(records)}
     for key in ("accuracy", "attack_success", "class_recall"):
-        values = [record[key] for record in evaluated if record[key] is not None]
+        values = [record[key] for record in evaluated if record.get(key) is not None]
         figures[key] = values[-1] if values else None
         figures[f"{key}_last5"] = fmean(values[-5:]) if values else None
+    for key in ("recalls", "majority_share"):
+        figures[key] = evaluated[-1].get(key) if evaluated else None
+    for key in filter(lambda key: any(key in record for record in records), APP_METRICS):
+        figures[key] = next(record[key] for record in reversed(records) if key in record)
     # Before the attack starts, a barely trained model can give the target label by chance.
     start = next((record["round"] for record in records if record.get("attackers")), 1)
-    since = (record["attack_success"] for record in evaluated if record["round"] >= start)
+    since = (record.get("attack_success") for record in evaluated if record["round"] >= start)
     successes = [success for success in since if success is not None]
     figures["attack_success_peak"] = max(successes, default=None)
     figures["seconds"] = round(sum(record["seconds"] for record in records), 1)

@@ -1,0 +1,90 @@
+"""What a reader must know before trusting a run's figures."""
+
+from collections.abc import Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from fedthorn.runs.formats import Record
+
+# A model is at chance until it gets this share of the way from the best guess to no errors.
+ABOVE_CHANCE = 0.1
+# A class is being lost if its recall is below this share of the other classes' median.
+LOST_BELOW = 0.5
+RECENT_EVALUATIONS = 3
+MAX_NAMED = 5
+
+
+class LostClass(NamedTuple):
+    position: int
+    name: str
+    recall: float
+    others: float
+
+
+def chance_level(summary: Record) -> float | None:
+    """The accuracy of always guessing the commonest class, if the model does little better."""
+    classes, accuracy = summary.get("classes"), summary.get("accuracy")
+    chance = summary.get("majority_share") or (1 / len(classes) if classes else None)
+    if chance is None or accuracy is None or accuracy >= chance + ABOVE_CHANCE * (1 - chance):
+        return None
+    return float(chance)
+
+
+def lost_classes(summary: Record, records: Sequence[Record]) -> list[LostClass]:
+    """The classes that lag far behind, now and over the last evaluations. The worst is first."""
+    history = [record["recalls"] for record in records if record.get("recalls")]
+    recent = [row for row in history[-RECENT_EVALUATIONS:] if len(row) == len(history[-1])]
+    latest = {at: r for at, r in enumerate(recent[-1] if recent else ()) if r is not None}
+    lost = []
+    for at, recall in latest.items():
+        others = median([r for other, r in latest.items() if other != at] or [0.0])
+        lately = fmean(row[at] for row in recent if row[at] is not None)
+        if others >= 0.5 and max(recall, lately) < LOST_BELOW * others:
+            lost.append(LostClass(at, class_name(summary, at), recall, others))
+    return sorted(lost, key=lambda found: found.recall)
+
+
+def class_name(summary: Record, position: int | str) -> str:
+    names = summary.get("classes", ())
+    return str(names[position] if position in range(len(names)) else position)
+
+
+def losing(lost: Sequence[LostClass]) -> str:
+    worst = lost[0]
+    text = f"Class {worst.name} is being lost: its recall is {worst.recall:.1%}, "
+    text += f"against {worst.others:.1%} for the median of the others."
+    if others := [found.name for found in lost[1:]]:
+        text += f" So {'is class' if len(others) == 1 else 'are classes'} {listed(others)}."
+    return text
+
+
+def cautions(summary: Record) -> list[str]:
+    said = []
+    if (chance := chance_level(summary)) is not None:
+        said.append(
+            f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "
+            f"always guessing the commonest class gives {chance:.1%}. It has not learned the task."
+        )
+    if unarmed := summary.get("unarmed_attackers"):
+        every = len(unarmed) == len(summary["attackers"])
+        said.append(
+            f"{len(unarmed)} of {len(summary['attackers'])} attackers ({listed(unarmed)}) held no "
+            "examples of the source class, so they had nothing to poison"
+            + (", and this run shows nothing about the defense." if every else ".")
+        )
+    if skipped := summary.get("skipped_clients"):
+        said.append(
+            f"{len(skipped)} client(s) held no training examples and were skipped: "
+            f"{listed(list(skipped))}."
+        )
+    if summary.get("resumed_without_names"):
+        said.append(
+            "This run was resumed with clients that have no stable names. One that came back under "
+            "a new node id counts as a newcomer, so the defense lost what it knew of it."
+        )
+    return said
+
+
+def listed(names: Sequence[object]) -> str:
+    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+    return ", ".join(map(str, names[:MAX_NAMED])) + more

@@ -1,0 +1,175 @@
+"""What a comparison shows, in plain words. Whether an attack worked is judged seed by seed."""
+
+from collections.abc import Collection, Sequence
+from statistics import fmean
+
+from fedthorn.reporting.cautions import chance_level, listed, lost_classes
+from fedthorn.reporting.comparison import (
+    WORKING_BACKDOOR,
+    Comparison,
+    Group,
+    Run,
+    control_of,
+    deciding_figure,
+)
+from fedthorn.reporting.run_sentences import protection
+
+REAL_ACCURACY_LOSS = 0.02
+SHOWS_NOTHING = "so this shows nothing about the defenses"
+PEAK = "attack_success_peak"
+
+
+def comparison_headline(comparison: Comparison) -> list[str]:
+    """A few sentences for each scenario, then whatever limits the trust in them."""
+    sentences = []
+    for groups in comparison.scenarios:
+        verdict = _verdict(comparison, groups)
+        label = scenario_label(comparison, groups[0])
+        sentences.append(f"With {label}: {verdict}" if label else verdict[0].upper() + verdict[1:])
+    return sentences + _cautions(comparison)
+
+
+def scenario_label(comparison: Comparison, group: Group) -> str:
+    keys = (key for key in comparison.keys if key not in ("defense", "gate", "on-alarm"))
+    return ", ".join(f"{key}={group.settings[key]}" for key in keys)
+
+
+def _cautions(comparison: Comparison) -> list[str]:
+    done, said = [run for run in comparison.runs if run.completed], []
+    if unfinished := len(comparison.runs) - len(done):
+        said.append(f"{unfinished} of {len(comparison.runs)} runs did not finish.")
+
+    def name(run: Run) -> str:
+        return " ".join(f"{key}={run.config.to_dict()[key]}" for key in comparison.varied)
+
+    troubles = {
+        "the model is at or near chance, so it has not learned the task": [
+            run for run in done if chance_level(run.summary) is not None
+        ],
+        "a class is being lost": [run for run in done if lost_classes(run.summary, run.records)],
+        "some attackers held no examples of the source class, so they had nothing to poison": [
+            run for run in done if run.summary.get("unarmed_attackers")
+        ],
+    }
+    for trouble, runs in troubles.items():
+        if runs:
+            names = listed([f"({name(run)})" for run in runs])
+            said.append(f"In {len(runs)} of {len(done)} finished runs, {trouble}: {names}.")
+    codes = {run.summary.get("versions", {}).get("code") for run in comparison.runs} - {None}
+    if len(codes) > 1:
+        said.append(
+            f"These runs were made by {len(codes)} versions of fedthorn, in which a defense may "
+            "differ. To repeat them all with this one, choose a new --out."
+        )
+    return said
+
+
+def _mean(group: Group, figure: str, seeds: Collection[int]) -> float:
+    return fmean(group.by_seed(figure)[seed] for seed in seeds)
+
+
+def _name(group: Group) -> str:
+    return protection(group.settings)
+
+
+def _seeds(seeds: Collection[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {listed(sorted(seeds))}"
+
+
+def _finished_on(seeds: Collection[int], groups: Sequence[Group]) -> list[Group]:
+    """A defense that lacks one of the seeds would be ranked on an easier or a harder task."""
+    return [group for group in groups if set(seeds) <= group.by_seed("accuracy").keys()]
+
+
+def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
+    done = [group for group in groups if group.values("accuracy")]
+    if not done:
+        return "no run finished."
+    control = next((group for group in done if group.config == control_of(group.config)), None)
+    if done[0].values("attack_success"):
+        return _backdoor_verdict(control, [group for group in done if group is not control])
+    if not any(run.summary.get("attackers") for run in done[0].runs):
+        return _best_accuracy(done, _most_seeds(done))
+    clean = _unattacked(comparison, done[0])
+    before, after = (group.by_seed("accuracy") if group else {} for group in (clean, control))
+    losses = {seed: before[seed] - after[seed] for seed in before.keys() & after.keys()}
+    if not losses:
+        advice = "To see whether the attack does harm, add defense=fedavg and attack=none."
+        return f"{_best_accuracy(done, _most_seeds(done))} {advice}"
+    worked = [seed for seed, loss in losses.items() if loss >= REAL_ACCURACY_LOSS]
+    if not worked:
+        return f"the attack failed even on FedAvg, costing it under 2 points, {SHOWS_NOTHING}."
+    cost = f"the attack cost FedAvg {100 * fmean(map(losses.__getitem__, worked)):.1f} points"
+    text = f"{cost} of accuracy{_share(worked, losses)}; {_best_accuracy(done, worked)}"
+    return text + _left_out(worked, losses)
+
+
+def _most_seeds(groups: Sequence[Group]) -> Collection[int]:
+    return max((group.by_seed("accuracy") for group in groups), key=len)
+
+
+def _best_accuracy(groups: Sequence[Group], seeds: Collection[int]) -> str:
+    best = max(_finished_on(seeds, groups), key=lambda group: _mean(group, "accuracy", seeds))
+    return f"the best accuracy was {_mean(best, 'accuracy', seeds):.1%}, by {_name(best)}."
+
+
+def _unattacked(comparison: Comparison, group: Group) -> Group | None:
+    wanted = control_of(group.config).to_dict() | {"attack": "none"}
+    about_the_attack = {"malicious-fraction", "poison-rate", "trigger"}
+    keys = set(comparison.keys) - about_the_attack | {"attack", "defense"}
+    matches = (g for g in comparison.groups if all(g.settings[k] == wanted[k] for k in keys))
+    return next((match for match in matches if match.values("accuracy")), None)
+
+
+def _share(worked: Collection[int], tried: Collection[int]) -> str:
+    return f" on {len(worked)} of {len(tried)} seeds" if len(worked) < len(tried) else ""
+
+
+def _left_out(worked: Collection[int], tried: Collection[int]) -> str:
+    if failed := set(tried) - set(worked):
+        return f" The attack did not work on FedAvg with {_seeds(failed)}, which these figures omit."
+    return ""
+
+
+def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
+    if control is None:
+        return f"the FedAvg control did not finish, {SHOWS_NOTHING}."
+    figure = deciding_figure(control.config)
+    tried = control.by_seed(figure)
+    worked = [seed for seed, success in tried.items() if success >= WORKING_BACKDOOR]
+
+    def success(group: Group, seeds: Collection[int], noun: str = "") -> str:
+        final, peak = (_mean(group, key, seeds) for key in ("attack_success", PEAK))
+        if figure == PEAK:
+            return f"{peak:.1%}{noun} at its peak ({final:.1%} at the end)"
+        return f"{final:.1%}{noun} ({peak:.1%} at its peak)"
+
+    def breaches(group: Group, seeds: Collection[int]) -> dict[int, float]:
+        found = group.by_seed(figure).items()
+        return {s: value for s, value in found if s in seeds and value >= WORKING_BACKDOOR}
+
+    # An attack that is shaped against a defense can work there, and not on the plain mean.
+    beaten = ", ".join(
+        f"{_name(group)} ({fmean(found.values()):.1%}"
+        + (f" on {_seeds(found)})" if len(tried) > 1 else ")")
+        for group in defended
+        if (found := breaches(group, tried.keys() - worked))
+    )
+    if not worked:
+        failed = f"the attack failed even on FedAvg, with {success(control, tried, ' success')}"
+        return f"{failed}, but it got through {beaten}." if beaten else f"{failed}, {SHOWS_NOTHING}."
+    text = f"the backdoor worked on {success(control, worked, ' of triggered inputs')} under FedAvg"
+    text += f"{_share(worked, tried)}."
+    if ranked := _finished_on(worked, defended):
+        best = max(ranked, key=lambda g: _mean(g, "accuracy", worked) - _mean(g, figure, worked))
+        name, through = _name(best), breaches(best, worked)
+        if len(ranked) > 1:
+            name = f"The best of {len(ranked)} defenses, {name},"
+        outcome = f"did not stop it on {_seeds(through)}, for a mean of" if through else "held it to"
+        if len(through) == len(worked):
+            outcome = "did not stop it:"
+        text += (
+            f" {name} {outcome} {success(best, worked)}, with {_mean(best, 'accuracy', worked):.1%}"
+            f" accuracy against FedAvg's {_mean(control, 'accuracy', worked):.1%}."
+        )
+    return text + _left_out(worked, tried) + (f" There it got through {beaten}." if beaten else "")

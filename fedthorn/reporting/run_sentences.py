@@ -1,0 +1,59 @@
+"""What happened in one run, in plain words."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedthorn.reporting.cautions import losing, lost_classes
+from fedthorn.runs.formats import Record
+
+
+def protection(settings: Mapping[str, Any]) -> str:
+    defense, gate, on_alarm = settings["defense"], settings["gate"], settings["on-alarm"]
+    if gate == "off":
+        return str(defense)
+    name = "the gate" if gate == "default" else f"the gate {gate}"
+    return f"{defense} behind {name}" + ("" if on_alarm == "exclude" else f" (on alarm: {on_alarm})")
+
+
+def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -> str:
+    rounds = f"{len(records)} round{'s' * (len(records) != 1)}"
+    if summary["status"] == "failed":
+        return f"The run failed after {rounds}. {summary.get('error', '')}"
+    if summary["status"] != "completed":
+        planned = f" of {settings['rounds']}" if "rounds" in settings else ""
+        return f"The run has not finished: it has {rounds}{planned}."
+    text = f"With {_who(settings, summary, records)}, {protection(settings)} "
+    if summary["accuracy"] is not None:
+        text += f"reached {summary['accuracy']:.1%} accuracy in {rounds}"
+    else:
+        text += f"ran {rounds}"
+        text += ", but no site could evaluate the model" if summary.get("deployed") else ""
+    if (success := summary["attack_success"]) is not None:
+        text += f", and the backdoor worked on {success:.1%} of triggered inputs"
+        if (peak := summary["attack_success_peak"]) is not None:
+            text += f" ({peak:.1%} at its peak)"
+    if settings["gate"] != "off":
+        alarms = sum(record["gate"]["alarm"] for record in records if "gate" in record)
+        text += f". The gate raised an alarm in {alarms} of {len(records)} rounds"
+    if "attackers" not in summary:
+        text += _most_rejected(records)
+    lost = lost_classes(summary, records)
+    return f"{text}. {losing(lost)}" if lost else f"{text}."
+
+
+def _who(settings: Record, summary: Record, records: Sequence[Record]) -> str:
+    if summary.get("own_app"):
+        return f"{len({turn['client'] for r in records for turn in r['clients']})} clients"
+    if summary.get("deployed"):
+        return f"{len(summary['sites'])} sites"
+    if attackers := len(summary["attackers"]):
+        return f"{attackers} of {settings['clients']} clients running {settings['attack']}"
+    return "no attack"
+
+
+def _most_rejected(records: Sequence[Record]) -> str:
+    turns = (client for record in records for client in record["clients"])
+    rejections = Counter(turn["client"] for turn in turns if turn["status"] == "rejected")
+    named = ", ".join(f"{site} ({count})" for site, count in rejections.most_common(3))
+    return f". Rejected in the most rounds: {named}" if named else ""

@@ -1,0 +1,79 @@
+"""What earlier releases stored, in today's terms. No other module knows an old format."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedthorn.config.positions import CLASS_KEYS, Position
+from fedthorn.config.schema import KEYS
+from fedthorn.config.specs import Spec
+from fedthorn.runs.formats import Arrays, Record
+
+# Each key that was added after format 1, with the value that stands for how runs went without it.
+MEANT_BY_ABSENCE: Record = {
+    "trigger": "auto",
+    "strategy": "fedavg",
+    "engine": "auto",
+    "tensorboard": False,
+}
+# Options whose default has changed since format 1, with the default of that time.
+_FIRST_DEFAULTS: dict[str, Record] = {}
+_DEFENSE_KEYS = ("defense", "on-alarm")
+
+
+def is_stored(settings: Mapping[str, object]) -> bool:
+    """Whether a run wrote these settings: people leave keys out, and a run writes them all."""
+    return all(key in settings for key in KEYS if key not in MEANT_BY_ABSENCE)
+
+
+def stored_settings(settings: Mapping[str, Any]) -> Record:
+    """A stored config, of any release, as settings that mean the same today."""
+    first_format = 2 if any(key in settings for key in MEANT_BY_ABSENCE) else 1
+    return _with_positions(MEANT_BY_ABSENCE | as_meant_in(first_format, settings))
+
+
+def as_meant_in(first_format: int, settings: Mapping[str, Any]) -> Record:
+    """Settings for a folder that an earlier release began, where they keep their old meaning."""
+    if first_format > 1:
+        return dict(settings)
+    specs = {k: _with_first_defaults(str(settings[k])) for k in _DEFENSE_KEYS if k in settings}
+    return _with_positions({**MEANT_BY_ABSENCE, **settings, **specs})
+
+
+def _with_positions(settings: Record) -> Record:
+    numbers = (key for key in CLASS_KEYS if str(settings.get(key)).isdecimal())
+    return settings | {key: Position(settings[key]) for key in numbers}
+
+
+def _with_first_defaults(text: str) -> str:
+    spec = Spec.parse(text)
+    missing = {k: v for k, v in _FIRST_DEFAULTS.get(spec.name, {}).items() if k not in spec.options}
+    return str(replace(spec, options={**spec.options, **missing})) if missing else text
+
+
+def upgraded_summary(summary: Record) -> Record:
+    """Format 1 has no checksums, no copy of its settings, and no digests of its data or code."""
+    return {"first_format": summary["format"], "checksums": {}, "content": {}} | summary
+
+
+def upgraded_index(index: Record) -> Record:
+    runs = {name: stored_settings(settings) for name, settings in index["runs"].items()}
+    return {"first_format": index["format"], "content": {}} | index | {"runs": runs}
+
+
+def upgraded_state(parts: Mapping[str, Arrays], settings: Mapping[str, Any]) -> dict[str, Arrays]:
+    """A format 1 checkpoint's parts, under today's names."""
+    upgraded = dict(parts)
+    for part, key, prefix in (("defense", "defense", ""), ("gate", "on-alarm", "defense/")):
+        if Spec.parse(settings[key]).name == "thorn":
+            renamed = partial(re.sub, f"^{prefix}client/", f"{prefix}kurtosis/")
+            upgraded[part] = {renamed(name): array for name, array in parts[part].items()}
+    return upgraded
+
+
+def sketch_folder(run: Path, private: Path) -> Path:
+    """Format 1 kept sketches in the open, and a run that began so keeps them together."""
+    return run / "sketches" if (run / "sketches").is_dir() else private / "sketches"

@@ -1,0 +1,86 @@
+"""Writing a run as it trains, in an order that a kill at any moment cannot spoil."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+
+from safetensors.numpy import save_file
+
+import fedthorn
+from fedthorn.runs.checkpoints import Checkpoint
+from fedthorn.runs.figures import summarise
+from fedthorn.runs.files import replacing, write_text
+from fedthorn.runs.folder import MODEL, RECORDS, SAMPLES, RunFolder, record_line
+from fedthorn.runs.formats import Arrays, Record, contiguous, file_checksum
+from fedthorn.runs.tensorboard import TensorBoard
+
+
+class Recorder:
+    """Takes a folder that has been begun back to its last sound checkpoint, and on from there.
+
+    Attributes:
+        checkpoint: Where to go on from, or None to start.
+        records: One for each finished round.
+        facts: What the summary holds beside the figures. Changes are written with the next round.
+    """
+
+    def __init__(self, folder: RunFolder, *, tensorboard: bool = False) -> None:
+        self.folder = folder
+        self.checkpoint = folder.last_checkpoint()
+        self.records = folder.records()[: self.checkpoint.round if self.checkpoint else 0]
+        self.facts = folder.summary()
+        self.facts["versions"] = dict(_versions())
+        self._checksums: dict[str, str] = {}
+        self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
+        self._board = TensorBoard(folder.path / "tensorboard") if tensorboard else None
+
+    def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
+        """Put the folder in step with the checkpoint, whose whole `model` this is."""
+        self.folder.rewind(self.records, self._summary())
+        if samples:
+            write_text(self.folder.path / SAMPLES, json.dumps(samples))
+            self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
+        if self._board:
+            self._board.restart(self.records)
+        self._publish(model)
+
+    def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
+        """The round counts once the summary is written. Until then, resuming repeats it."""
+        line = record_line(record)
+        for path in self.folder.copies(RECORDS):
+            with path.open("ab") as file:
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+        self.records.append(record)
+        self._records_digest.update(line)
+        self.folder.checkpoints.save(checkpoint)
+        self._publish(model)
+        if self._board:
+            self._board.add(record)
+
+    def finish(self) -> None:
+        if self._board:
+            self._board.close()
+        self.folder.write_summary(self._summary(), "completed")
+
+    def _publish(self, model: Arrays) -> None:
+        with replacing(self.folder.path / MODEL) as scratch:
+            save_file(contiguous(model), scratch, {"format": "pt"})
+            self._checksums[MODEL] = file_checksum(scratch)
+        self.folder.write_summary(self._summary(), "interrupted")
+
+    def _summary(self) -> Record:
+        checksums = self._checksums | {RECORDS: self._records_digest.hexdigest()}
+        figures = summarise(self.records)
+        return figures | self.facts | figures | {"checksums": checksums}  # figures come first
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("flwr", "torch", "numpy")}
+    return {"fedthorn": fedthorn.__version__, "python": platform.python_version(), **libraries}

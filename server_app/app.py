@@ -16,10 +16,10 @@ from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 from fedthorn.runs.given import resumed_settings
-from fedthorn.tasks.fingerprints import fingerprints
 from fedthorn.server_app.engines.deployed import Deployed, online_sites
 from fedthorn.server_app.engines.simulated import Simulated, find_partitions
 from fedthorn.server_app.experiment import MakeClients, run_experiment
+from fedthorn.tasks.fingerprints import fingerprints
 
 environment.keep_local()
 

@@ -19,9 +19,8 @@ from fedthorn.detectors.gate import AnomalyGate
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.sources import code_digest
 from fedthorn.runs.checkpoints import Checkpoint
-from fedthorn.runs.recorder import Recorder
-from fedthorn.tasks.catalog import task_of
 from fedthorn.runs.folder import Record, RunFolder
+from fedthorn.runs.recorder import Recorder
 from fedthorn.server_app.engines.clients import Clients
 from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.server_app.strategy import ScheduledStrategy
@@ -29,6 +28,7 @@ from fedthorn.strategies.aggregation import kept
 from fedthorn.strategies.core.validation import Intake
 from fedthorn.strategies.core.verdicts import RoundReport, Verdict
 from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.evaluation import UNMEASURED, Evaluator
 from fedthorn.tasks.learner import make_learner
 

@@ -94,10 +94,20 @@ def config(**settings):
     return resolve({key.replace("_", "-"): value for key, value in settings.items()})
 
 
-def run_here(path, tamper=lambda client, round_, content: content, **settings):
+def untouched(client, round_, content):
+    return content
+
+
+def run_here(path, tamper=untouched, **settings):
+    folder, resolved = RunFolder(path), config(**settings)
+    folder.check_usable(resolved, resume=True)
+    folder.begin(resolved)
+    return train_here(folder, tamper)
+
+
+def train_here(folder, tamper=untouched):
     """The local engine in this process, with new node ids and a new order of turns each time."""
-    resolved = config(**settings)
-    nodes = random.sample(range(2, 10**9), resolved.clients)
+    nodes = random.sample(range(2, 10**9), folder.config().clients)
 
     def deliver(turns, timeout):
         for message, context in random.sample(turns, len(turns)):
@@ -109,9 +119,6 @@ def run_here(path, tamper=lambda client, round_, content: content, **settings):
             if answer is not None:
                 yield Message(answer, reply_to=message), context
 
-    folder = RunFolder(path)
-    folder.check_usable(resolved, resume=True)
-    folder.begin(resolved)
     grid = LocalGrid(nodes, deliver)
     run_experiment(grid, partial(Simulated, grid, grid.partitions), folder)
     return folder

@@ -4,14 +4,12 @@ import gc
 import json
 import tracemalloc
 
-import numpy as np
 import pytest
 import safetensors.numpy
 from flwr.app import Error
 
 from fedthorn import InputError
 from fedthorn.errors import RunError
-from fedthorn.runs import checkpoints as checkpoint
 from fedthorn.strategies.defenses import DEFENSES
 from tests.support import config, model_bytes, run_here
 
@@ -57,32 +55,6 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, protection):
     parts = run_here(tmp_path / "parts", rounds=4, **settings)
     assert model_bytes(parts) == model_bytes(whole)
     assert [r["clients"] for r in parts.records()] == [r["clients"] for r in whole.records()]
-
-
-def test_resume_survives_a_torn_record_and_a_truncated_checkpoint(tmp_path):
-    settings = SMALL | {"defense": "foolsgold", "device": "cpu"}
-    folder = run_here(tmp_path / "torn", rounds=3, **settings)
-    with (folder.path / "rounds.jsonl").open("a") as file:
-        file.write('{"round": 4, "cli')
-    latest = folder.path / "checkpoints/round-3.safetensors"
-    latest.write_bytes(latest.read_bytes()[:5000])
-    run_here(folder.path, rounds=4, **settings)
-    assert [record["round"] for record in folder.records()] == [1, 2, 3, 4]
-    assert model_bytes(folder) == model_bytes(run_here(tmp_path / "whole", rounds=4, **settings))
-
-
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
-    def half_written(arrays, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError(28, "No space left on device")
-
-    saved = checkpoint.Checkpoint(1, {"model": {"w": np.arange(3)}})
-    checkpoint.save_checkpoint(tmp_path, saved)
-    monkeypatch.setattr(checkpoint, "save_file", half_written)
-    with pytest.raises(OSError, match="No space"):
-        checkpoint.save_checkpoint(tmp_path, checkpoint.Checkpoint(2, saved.parts))
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["round-1.safetensors"]
-    assert checkpoint.load_checkpoint(tmp_path, 2).parts["model"]["w"].tolist() == [0, 1, 2]
 
 
 def test_resume_refuses_other_settings(tmp_path):

@@ -7,8 +7,8 @@ from typing import Any
 
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.comparison import Comparison, Group, control_of
-from fedthorn.reporting.run_page import CURVES, curve, verdict_map
 from fedthorn.reporting.comparison_sentences import comparison_headline, scenario_label
+from fedthorn.reporting.run_page import CURVES, curve, verdict_map
 from fedthorn.reporting.run_sentences import protection
 
 SCENARIOS_PER_TABLE = 2
@@ -55,7 +55,9 @@ def _table(comparison: Comparison, scenarios: Sequence[Sequence[Group]]) -> dict
 
 def _curves(groups: Sequence[Group]) -> list[Chart]:
     records = [[run.records for run in group.runs if run.completed] for group in groups]
-    named = [(protection(group.settings), runs) for group, runs in zip(groups, records, strict=True)]
+    named = [
+        (protection(group.settings), runs) for group, runs in zip(groups, records, strict=True)
+    ]
     charts = (
         chart(title, "round", [curve(name, runs, key) for name, runs in named])
         for key, title in CURVES.items()

@@ -127,7 +127,9 @@ def _share(worked: Collection[int], tried: Collection[int]) -> str:
 
 def _left_out(worked: Collection[int], tried: Collection[int]) -> str:
     if failed := set(tried) - set(worked):
-        return f" The attack did not work on FedAvg with {_seeds(failed)}, which these figures omit."
+        return (
+            f" The attack did not work on FedAvg with {_seeds(failed)}, which these figures omit."
+        )
     return ""
 
 
@@ -157,7 +159,9 @@ def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
     )
     if not worked:
         failed = f"the attack failed even on FedAvg, with {success(control, tried, ' success')}"
-        return f"{failed}, but it got through {beaten}." if beaten else f"{failed}, {SHOWS_NOTHING}."
+        return (
+            f"{failed}, but it got through {beaten}." if beaten else f"{failed}, {SHOWS_NOTHING}."
+        )
     text = f"the backdoor worked on {success(control, worked, ' of triggered inputs')} under FedAvg"
     text += f"{_share(worked, tried)}."
     if ranked := _finished_on(worked, defended):
@@ -165,7 +169,9 @@ def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
         name, through = _name(best), breaches(best, worked)
         if len(ranked) > 1:
             name = f"The best of {len(ranked)} defenses, {name},"
-        outcome = f"did not stop it on {_seeds(through)}, for a mean of" if through else "held it to"
+        outcome = (
+            f"did not stop it on {_seeds(through)}, for a mean of" if through else "held it to"
+        )
         if len(through) == len(worked):
             outcome = "did not stop it:"
         text += (

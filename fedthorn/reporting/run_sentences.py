@@ -13,7 +13,9 @@ def protection(settings: Mapping[str, Any]) -> str:
     if gate == "off":
         return str(defense)
     name = "the gate" if gate == "default" else f"the gate {gate}"
-    return f"{defense} behind {name}" + ("" if on_alarm == "exclude" else f" (on alarm: {on_alarm})")
+    return f"{defense} behind {name}" + (
+        "" if on_alarm == "exclude" else f" (on alarm: {on_alarm})"
+    )
 
 
 def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -> str:

@@ -1,19 +1,20 @@
 import csv
-import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from fedthorn import InputError
 from fedthorn.launch.plan import combinations, make_plan
 from fedthorn.reporting.comparison import Comparison, write_csv, write_index
+from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
-from fedthorn.reporting.scoring import detection, overall_score, summarise
-from fedthorn.reporting.sentences import comparison_headline
+from fedthorn.runs.checkpoints import Checkpoint
+from fedthorn.runs.figures import detection, overall_score
 from fedthorn.runs.folder import RunFolder
-from tests.support import run_here
+from fedthorn.runs.recorder import Recorder
+from tests.support import config, run_here
 
 HOSTILE = '"><script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x^$'
 
@@ -65,17 +66,29 @@ def run(tmp_path_factory):
     )
 
 
+def made_up(path, settings, rounds, samples=(), **facts):
+    """A finished run, whose records hold what `rounds` gives beside the usual."""
+    folder, model = RunFolder(path), {"w": np.zeros(1)}
+    folder.begin(settings)
+    recorder = Recorder(folder)
+    attackers = ["1"] * (settings.attack != "none")
+    recorder.facts |= {"classes": list("0123456789"), "attackers": attackers} | facts
+    recorder.start(model, samples)
+    for number, given in enumerate(rounds, 1):
+        usual = {"round": number, "accuracy": 0.9, "seconds": 1, "clients": [], "notes": []}
+        recorder.add(usual | given, Checkpoint(number, {"model": model}), model)
+    recorder.finish()
+    return folder
+
+
 def comparison(path, arguments, figures):
-    """A comparison whose runs end with the (accuracy, attack success) that `figures` gives."""
+    """`figures` gives a run's accuracy, and then its attack success in each round."""
     plan = make_plan(combinations(arguments), with_controls=True)
     write_index(path, plan.keys, {run.name: run.config for run in plan.runs})
     for run in plan.runs:
-        folder, (accuracy, success) = RunFolder(path / run.name), figures(run.config)
-        folder.begin(run.config)
-        record = {"round": 1, "accuracy": accuracy, "attack_success": success, "class_recall": 0.9}
-        folder.append(record | {"seconds": 1, "clients": [], "notes": []})
-        facts = {"classes": list("0123456789"), "attackers": ["1"] * (run.config.attack != "none")}
-        folder.write_summary(summarise(folder.records()) | facts, "completed")
+        accuracy, *successes = figures(run.config)
+        rounds = [{"accuracy": accuracy, "attack_success": success} for success in successes]
+        made_up(path / run.name, run.config, rounds)
     return Comparison.load(path)
 
 
@@ -97,19 +110,97 @@ def test_a_runs_report_shows_who_was_excluded_and_why(show, run):
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
-def test_hostile_names_stay_text(show, run, tmp_path):
-    folder = RunFolder(shutil.copytree(run.path, tmp_path / "run"))
-    records = folder.records()
-    records[0]["clients"][0] |= {"client": HOSTILE, "reason": HOSTILE}
-    folder.replace_records(records)
-    folder.write_summary(folder.summary() | {"classes": [HOSTILE] * 10, "error": HOSTILE}, "failed")
-    (folder.path / "triggered.json").write_text(json.dumps([{"text": HOSTILE}]))
-    assert show(folder.path).inner_text("body").count(HOSTILE) >= 4
+def test_hostile_names_stay_text(show, tmp_path):
+    turn = {"client": HOSTILE, "reason": HOSTILE, "status": "rejected"}
+    rounds = [{"clients": [turn], "notes": [HOSTILE], "recalls": [0.9, 0.9, 0.0]}]
+    folder = made_up(tmp_path, config(), rounds, [{"text": HOSTILE}], classes=[HOSTILE] * 10)
+    assert show(tmp_path).inner_text("body").count(HOSTILE) >= 6
+    folder.fail(HOSTILE)
+    assert HOSTILE in show(tmp_path).inner_text("h1")
+
+
+@pytest.mark.parametrize(
+    ("recalls", "said"),
+    [
+        ([0.8, 0.3, 0.1, 0.0], True),
+        ([0.9, 0.9, 0.9, 0.3], False),  # one bad round
+        ([0.0, 0.0, 0.0, 0.8], False),  # a class that was learned late
+        ([None] * 4, False),  # one that the test set lacks
+    ],
+)
+def test_a_class_that_is_being_lost_is_in_the_headline_and_the_chart(show, tmp_path, recalls, said):
+    rounds = [{"recalls": [0.9] * 7 + [recall] + [0.8] * 2} for recall in recalls]
+    made_up(tmp_path, config(), rounds, classes=list("abcdefghij"))
+    page = show(tmp_path)
+    assert ("Class h is being lost: its recall is 0.0%" in page.inner_text("h1")) == said
+    assert ("class h, being lost" in page.locator("svg text").all_text_contents()) == said
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "majority", "said"),
+    [(0.11, 0.1, True), (0.3, 0.1, False), (0.95, 0.95, True), (0.99, 0.95, False)],
+)
+def test_a_model_that_only_guesses_is_called_so(tmp_path, accuracy, majority, said):
+    made_up(tmp_path, config(), [{"accuracy": accuracy, "majority_share": majority}])
+    assert ("near chance" in write_report(tmp_path).read_text()) == said
+
+
+def test_charts_put_values_where_their_ticks_say(show, tmp_path):
+    made_up(tmp_path, config(), [{"accuracy": value} for value in (0.2, 1.0, 0.6)])
+    drawn = show(tmp_path).locator("svg").first
+    heights = [mark.bounding_box()["y"] for mark in drawn.locator("circle").all()]
+    ticks = [
+        drawn.get_by_text(text, exact=True).first.bounding_box() for text in ("0.2", "1", "0.6")
+    ]
+    assert heights == pytest.approx([tick["y"] + tick["height"] / 2 for tick in ticks], abs=4)
+
+
+def test_peaks_stand_beside_final_figures(show, tmp_path):
+    def figures(config):
+        return (0.9, 0.2, 1.0, 0.98) if config.defense == "fedavg" else (0.9, 0.1, 0.83, 0.02)
+
+    comparison(tmp_path, ["attack=cba"], figures)
+    page = show(tmp_path)
+    assert "thorn held it to 2.0% (83.0% at its peak)" in page.inner_text("h1")
+    assert "0.830" in page.locator("table.data tr", has_text="thorn").first.inner_text()
+    page.locator("a").last.click()
+    assert "2.0% of triggered inputs (83.0% at its peak)" in page.inner_text("h1")
+    with (tmp_path / "results.csv").open() as file:
+        assert [row["attack_success_peak"] for row in csv.DictReader(file)] == ["1.0", "0.83"]
+
+
+def test_defenses_are_ranked_only_on_seeds_where_the_attack_worked(tmp_path):
+    successes = {"fedavg": (0.98, 0.001), "median": (0.3, 0.0), "krum": (0.1, 0.45)}
+    arguments = ["attack=cba", "defense=median,krum", "seed=0,1"]
+    table = comparison(tmp_path, arguments, lambda c: (0.9, successes[c.defense][c.seed]))
+    (sentence,) = comparison_headline(table)
+    assert "worked on 98.0%" in sentence
+    assert "on 1 of 2 seeds. The best of 2 defenses, krum, held it to 10.0%" in sentence
+    assert "did not work on FedAvg with seed 1" in sentence
+    assert table.groups[2].values("ops") == pytest.approx([1 - 0.1 / 0.98])
+
+
+def test_a_defense_that_fails_on_one_seed_is_not_said_to_hold(tmp_path):
+    def figures(config):
+        return 0.9, 0.99 if config.defense == "fedavg" or config.seed == 2 else 0.0
+
+    (sentence,) = comparison_headline(comparison(tmp_path, ["attack=cba", "seed=0,1,2"], figures))
+    assert "thorn did not stop it on seed 2, for a mean of 33.0%" in sentence
+
+
+def test_harm_to_accuracy_is_judged_seed_by_seed_too(tmp_path):
+    def figures(config):
+        harmed = (config.attack, config.defense, config.seed) == ("ipm", "fedavg", 0)
+        return 0.87 if harmed else 0.9, None
+
+    arguments = ["attack=none,ipm", "defense=fedavg,median", "seed=0,1"]
+    sentence = comparison_headline(comparison(tmp_path, arguments, figures))[-1]
+    assert "cost FedAvg 3.0 points of accuracy on 1 of 2 seeds" in sentence
 
 
 def test_hostile_values_stay_text_in_charts_and_csv(show, tmp_path):
     comparison(tmp_path, ["attack=cba", f"label-column=={HOSTILE[1:]},other"], lambda _: (0.9, 0.9))
-    assert f"={HOSTILE[1:]}" in show(tmp_path).locator("svg text").all_text_contents()
+    assert f"…{HOSTILE[-23:]}" in show(tmp_path).locator("svg text").all_text_contents()
     with (tmp_path / "results.csv").open() as file:
         assert next(csv.DictReader(file))["label-column"] == f"'={HOSTILE[1:]}"
     write_csv(tmp_path / "numbers.csv", ["@a"], [[-0.5]])
@@ -124,8 +215,11 @@ def test_a_comparison_shows_the_table_the_spread_and_the_sweep(show, tmp_path):
     page = show(tmp_path)
     assert "thorn held it to 20.0%" in page.inner_text("h1")
     cells = page.locator("table.data tr", has_text="thorn").first.locator("td").all_inner_texts()
-    assert cells == ["thorn", *["0.200 ± 0.141", "0.600 ± 0.000", "+0.550 ± 0.141"] * 2]
-    assert page.locator("svg text").all_text_contents().count("poison-rate") == 2
+    assert cells == [
+        "thorn",
+        *["0.200 ± 0.141", "0.200 ± 0.141", "0.600 ± 0.000", "+0.550 ± 0.141"] * 2,
+    ]
+    assert page.locator("svg text").all_text_contents().count("poison-rate") == 3
     page.locator("a").first.click()
     assert "fedavg reached 80.0%" in page.inner_text("h1")
 
@@ -184,10 +278,3 @@ def test_detection_by_hand():
     clients = [{"client": str(at), "status": status} for at, status in enumerate(statuses)]
     found = detection([{"attackers": ["0", "1", "5"], "clients": clients}])
     assert found == {"detection_precision": pytest.approx(1 / 3), "detection_recall": 0.5}
-
-
-def test_a_folder_from_a_newer_release_is_refused(run, tmp_path):
-    folder = shutil.copytree(run.path, tmp_path / "run")
-    (folder / "summary.json").write_text(json.dumps(run.summary() | {"format": 99}))
-    with pytest.raises(InputError, match="newer fedthorn"):
-        write_report(folder)

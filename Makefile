@@ -1,4 +1,4 @@
-PYTHON ?= $(shell command -v python3.11 || echo python3)
+PYTHON ?= $(shell command -v python3.11 || command -v python3.12 || command -v python3.13 || echo python3)
 BIN := .venv/bin
 # Your own settings for the demo, such as: make demo ARGS="attack=dba"
 ARGS ?=

@@ -7,11 +7,12 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.client_app.assignment import assignment, is_simulated, site_of
+from fedthorn.errors import cause
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
 from fedthorn.launch.sources import code_digest
 from fedthorn.strategies.flower.wire import decode, encode
-from fedthorn.tasks.own_data import UnusableDataError, own_labels
+from fedthorn.tasks.own_data import UnusableDataError, own_facts, own_labels
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.
 environment.keep_local()
@@ -28,7 +29,7 @@ def report_errors(
     except Exception as error:
         if is_simulated(context):
             log.exception("Client %s could not take its turn.", context.node_config["partition-id"])
-            return error_reply(message, CLIENT_RAISED, f"{type(error).__name__}: {error}")
+            return error_reply(message, CLIENT_RAISED, cause(error))
         log.exception("This site could not take its turn.")
         told = str(error) if isinstance(error, UnusableDataError) else type(error).__name__
         return error_reply(message, CLIENT_RAISED, f"{told}; the site's own log has the details")
@@ -41,26 +42,33 @@ app = ClientApp(mods=[report_errors])
 def introduce(message: Message, context: Context) -> Message:
     if is_simulated(context):
         facts = {key: context.node_config[key] for key in ("partition-id", "num-partitions")}
-        record = ConfigRecord({**facts, "code": code_digest()})
+        content = RecordDict({"node": ConfigRecord({**facts, "code": code_digest()})})
     else:
         site = site_of(context)
-        record = ConfigRecord({"labels": list(own_labels(site)) if site.data else []})
-    return Message(RecordDict({"node": record}), reply_to=message)
+        content = RecordDict(
+            {
+                "node": ConfigRecord({"labels": list(own_labels(site)) if site.data else []}),
+                "facts": ConfigRecord({**own_facts(site)} if site.data else {}),
+            }
+        )
+    return Message(content, reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
     import torch
 
+    from fedthorn.client_app.gpus import move_to_own_gpu
     from fedthorn.client_app.turn import take_turn
 
+    task, content = assignment(message, context), RecordDict()
     if is_simulated(context):
         torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
-    task = assignment(message, context)
+        content["worker"] = ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
     base = decode(message.content.array_records["arrays"])
     result = take_turn(task.data, task.client, task.round, base)
     metrics = MetricRecord({"num-examples": result.examples, "train-loss": result.loss})
-    content = RecordDict({"arrays": encode(result.arrays), "metrics": metrics})
+    content.update({"arrays": encode(result.arrays), "metrics": metrics})
     return Message(content, reply_to=message)
 
 

@@ -2,22 +2,29 @@
 
 import json
 import logging
+import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, UserConfig
 from flwr.serverapp import Grid, ServerApp
 
+from fedthorn.config.schema import Config
 from fedthorn.config.settings import without_auto
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch import environment
+from fedthorn.launch.capacity import gpu_limit
 from fedthorn.launch.flower_internals import is_simulation
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
+from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 from fedthorn.runs.given import resumed_settings
 from fedthorn.server_app.engines.deployed import Deployed, online_sites
-from fedthorn.server_app.engines.simulated import Simulated, find_partitions
+from fedthorn.server_app.engines.on_ray import find_partitions
+from fedthorn.server_app.engines.simulated import Simulated
 from fedthorn.server_app.experiment import MakeClients, run_experiment
 from fedthorn.tasks.fingerprints import fingerprints
 
@@ -43,7 +50,13 @@ def main(grid: Grid, context: Context) -> None:
 
 def _run_batch(grid: Grid, paths: list[str]) -> None:
     """Runs share one Flower run, and so one start of Ray. The command restarts it on a failure."""
-    _, make_clients = _connect(grid)
+    if pid_file := os.environ.get(environment.PID_FILE_VARIABLE):
+        write_text(Path(pid_file), str(os.getpid()))
+    try:
+        _, make_clients = _connect(grid, workers_fit=True)
+    except RunError as error:
+        RunFolder(Path(paths[0])).fail(str(error))
+        raise
     for path in paths:
         run_experiment(grid, make_clients, RunFolder(Path(path)))
 
@@ -58,7 +71,7 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
         raise InputError("resume=true needs out to name the folder of an earlier run.")
     if resume and folder:
         settings = resumed_settings(folder, settings)
-    nodes, make_clients = _connect(grid)
+    nodes, make_clients = _connect(grid, workers_fit=bool(os.environ.get("RAY_ADDRESS")))
     config = resolve({"clients": max(nodes, 1)} | settings)
     if not deployed and config.clients != nodes:
         raise InputError(
@@ -85,12 +98,19 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
         )
 
 
-def _connect(grid: Grid) -> tuple[int, MakeClients]:
-    """How many nodes there are, and how a run reaches them."""
-    if is_simulation(grid):
-        nodes = find_partitions(grid)
-        return len(nodes), partial(Simulated, grid, nodes)
-    return len(online_sites(grid)), partial(Deployed, grid)
+def _connect(grid: Grid, *, workers_fit: bool) -> tuple[int, MakeClients]:
+    """How many nodes there are, and how a run reaches them.
+
+    `workers_fit` if our command or a cluster's owner chose their number, with the GPUs in mind.
+    """
+    if not is_simulation(grid):
+        return len(online_sites(grid)), partial(Deployed, grid)
+    nodes = find_partitions(grid)
+
+    def simulated(config: Config, memory: Mapping[str, Any]) -> Simulated:
+        return Simulated(grid, nodes, config, memory, None if workers_fit else gpu_limit([config]))
+
+    return len(nodes), simulated
 
 
 def _nodes_option(count: int) -> str:

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from fedthorn.launch import environment
@@ -26,3 +27,11 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _inside_a_run():
     enter_run()
+
+
+@pytest.fixture
+def one_flower_at_a_time(tmp_path_factory):
+    """Flower drops a task whose process needs over 30 s to start, as it may beside a dozen more."""
+    base = tmp_path_factory.getbasetemp()
+    with FileLock((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "flower.lock"):
+        yield

@@ -6,12 +6,13 @@ from typing import Any
 from rich.table import Table
 
 from fedthorn.attacks import ATTACKS
-from fedthorn.cli.progress import console
+from fedthorn.cli.terminal import console
 from fedthorn.config.schema import KEYS
 from fedthorn.config.specs import describe
 from fedthorn.detectors.responses import RESPONSES
+from fedthorn.strategies.choices import STRATEGIES
 from fedthorn.strategies.defenses import DEFENSES
-from fedthorn.tasks.catalog import AT_SITES, DATASETS, IMAGE_MODELS, TEXT_MODELS
+from fedthorn.tasks.catalog import AT_SITES, DATASETS, MODELS
 from fedthorn.tasks.partitions import PARTITIONS
 
 
@@ -24,10 +25,11 @@ def print_choices() -> None:
     other_models = {"hf:ORG/NAME": "Any sequence classifier on the Hugging Face Hub"}
     sections = {
         "dataset": DATASETS | other_data | AT_SITES,
-        "model": IMAGE_MODELS | TEXT_MODELS | other_models | own,
+        "model": MODELS | other_models | own,
         "partition": _described(PARTITIONS),
         "attack": _described(ATTACKS) | {"none": "Nobody attacks."} | own,
         "defense": _described(DEFENSES) | own,
+        "strategy": _described(STRATEGIES),
         "on-alarm": _described(RESPONSES) | {"a defense": "That defense takes the round."},
     }
     for key, choices in sections.items():

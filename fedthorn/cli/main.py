@@ -1,7 +1,10 @@
 """The commands and their exit statuses. Each imports its machinery only when it runs."""
 
+import atexit
+import gc
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -35,7 +38,7 @@ def run(
         str | None, typer.Option(metavar="NAME", help="Train on deployed sites. See `deploy`.")
     ] = None,
 ) -> None:
-    """Train one federation, on Flower's simulation engine or on deployed sites.
+    """Train one federation, simulated or on deployed sites.
 
     Example: fedthorn run attack=cba 'defense=feddlad(pardon=3)'
     """
@@ -65,19 +68,29 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command("list")
 def list_choices() -> None:
-    """Show the datasets, models, attacks and defenses, with their options."""
+    """Show every dataset, model, attack, trigger, defense, stage and strategy, with its options."""
     from fedthorn.cli.listing import print_choices
 
     print_choices()
 
 
 def main() -> None:
+    from fedthorn.cli.terminal import text_only
+
     environment.keep_local()
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in environment.STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, signal.default_int_handler)
-    try:
-        app()
-    except (InputError, RunError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    # Looking for garbage among torch's objects takes a second, as it is imported and at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    with text_only():
+        try:
+            environment.check_python()
+            app()
+        except (InputError, RunError, OSError) as error:
+            typer.echo(f"Error: {error}", err=True)
+            sys.exit(2 if isinstance(error, InputError) else 1)
+        except Exception:
+            traceback.print_exc()
+            sys.exit(1)

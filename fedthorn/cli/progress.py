@@ -3,16 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from fedthorn.cli.terminal import console as console
 from fedthorn.config.schema import Config
 from fedthorn.launch.simulation import simulate
 from fedthorn.launch.watching import Runner
 from fedthorn.runs.folder import Record, RunFolder
 from fedthorn.tasks.fingerprints import fingerprints
-
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def figures(summary: Record) -> str:
@@ -41,6 +39,8 @@ def run_with_progress(
         TextColumn("left"),
         console=console,
         transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
         disable=not console.is_terminal,
         refresh_per_second=4,
         speed_estimate_period=3600,

@@ -9,11 +9,8 @@ from pathlib import Path
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedthorn.deploy.flower_internals import Fleet
 from fedthorn.errors import InputError, RunError
 
 CLOCK_TOLERANCE = 5
@@ -26,21 +23,17 @@ class UnreachableError(RunError):
 def ask_admission(folder: Path, server: str) -> None:
     """Sign in and out once. This also closes the session that a killed SuperNode left open."""
     key, last_id = _private_key(folder), folder / "node-id"
-    signing = [NodeAuthHttpInterceptor(key, key.public_key())]
     try:
-        ca = (folder / "ca.crt").read_bytes()
-        client = FleetHttpClient.from_server_address(server, False, ca, interceptors=signing)
+        fleet = Fleet(server, (folder / "ca.crt").read_bytes(), key)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot use {folder / 'ca.crt'} as a CA certificate: {error}") from None
     try:
-        with client:
+        with fleet:
             with suppress(OSError, ValueError, httpx.HTTPStatusError):
-                client.DeactivateNode(DeactivateNodeRequest(node_id=int(last_id.read_text())))
-            public_key = public_key_to_bytes(key.public_key())
-            request = ActivateNodeRequest(public_key=public_key, heartbeat_interval=30)
-            node_id = client.ActivateNode(request).node_id
+                fleet.sign_out(int(last_id.read_text()))
+            node_id = fleet.sign_in()
             last_id.write_text(str(node_id))
-            client.DeactivateNode(DeactivateNodeRequest(node_id=node_id))
+            fleet.sign_out(node_id)
     except httpx.HTTPStatusError as error:
         raise _refusal(server, error.response) from None
     except httpx.TransportError as error:

@@ -5,11 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NoReturn
 
-from flwr.cli.flower_config import init_flwr_config, write_superlink_connection
-from flwr.cli.typing import SuperLinkConnection
-
-from fedthorn.deploy.control import control, registered, synchronise
 from fedthorn.deploy.federation import Federation
+from fedthorn.deploy.flower_internals import control, remember_connection
 from fedthorn.deploy.proxy import caddy, run_proxy
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.processes import Kept, kept, program
@@ -37,8 +34,8 @@ def serve(federation: Federation, listen: str | None, say: Say) -> NoReturn:
         parts = {"SuperLink": stack.enter_context(kept(command, cwd=folder))}
         _await_port("SuperLink", parts["SuperLink"], registry.control_port)
         with control(address, ca) as client:
-            synchronise(client, registry.active)
-        remember_connection(federation)
+            client.synchronise(registry.active)
+        remember_connection(registry.name, address, str(folder / "ca.crt"))
         if listen is not None:
             parts["proxy"] = stack.enter_context(run_proxy(federation, listen))
             _await_port("proxy", parts["proxy"], registry.port)
@@ -51,7 +48,7 @@ def serve(federation: Federation, listen: str | None, say: Say) -> NoReturn:
             try:
                 if (latest := federation.registry()) != registry:
                     with control(address, ca) as client:
-                        say(" ".join(synchronise(client, latest.active)))
+                        say(" ".join(client.synchronise(latest.active)))
                     registry = latest
             except (InputError, RunError) as error:
                 say(f"The list of sites is not up to date: {error}")
@@ -64,21 +61,9 @@ def serve_proxy(federation: Federation, listen: str) -> NoReturn:
     raise RunError("The proxy stopped. Its last words are above.")
 
 
-def remember_connection(federation: Federation) -> None:
-    """Enter the SuperLink in Flower's own config, where `flwr` and `--superlink` look it up."""
-    init_flwr_config()
-    write_superlink_connection(
-        SuperLinkConnection(
-            name=federation.registry().name,
-            address=_control_address(federation),
-            root_certificates=str(federation.server / "ca.crt"),
-        )
-    )
-
-
 def site_statuses(federation: Federation) -> dict[str, str]:
     with control(_control_address(federation), (federation.server / "ca.crt").read_bytes()) as link:
-        statuses = {node.name: node.status for node in registered(link)}
+        statuses = link.statuses()
     registry = federation.registry()
     if statuses.keys() != registry.active.keys():
         raise RunError("The server has not yet caught up with the list of sites.")

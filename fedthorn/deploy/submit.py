@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import Self
 
 import tomli_w
-from flwr.cli.flower_config import read_flower_config
-from flwr.proto.control_pb2 import StopRunRequest
-from flwr.supercore.control import ControlHttpClient
 
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
-from fedthorn.deploy.control import control, registered
+from fedthorn.deploy.flower_internals import Control, control, known_connections
 from fedthorn.errors import InputError, RunError, unknown
 from fedthorn.launch.bundle import write_app
+from fedthorn.launch.flower_internals import why_run_ended
 from fedthorn.launch.processes import kept, program, scratch_folder
 from fedthorn.launch.watching import Watch, await_log, follow
 from fedthorn.runs.folder import RunFolder
@@ -30,8 +28,7 @@ class SuperLink:
 
     @classmethod
     def named(cls, name: str) -> Self:
-        table = read_flower_config()[0].get("superlink", {})
-        connections = {key: value for key, value in table.items() if isinstance(value, dict)}
+        connections = known_connections()
         if name not in connections:
             raise unknown("SuperLink", name, connections)
         address = str(connections[name].get("address"))
@@ -44,7 +41,7 @@ class SuperLink:
 
     def site_count(self) -> int:
         with self._control() as client:
-            if count := len(registered(client)):
+            if count := client.site_count():
                 return count
         raise InputError("The federation has no sites. Add some with `fedthorn deploy add`.")
 
@@ -62,7 +59,7 @@ class SuperLink:
         with log.open("ab") as output, kept(submit, scratch, output=output) as run:
 
             def why_ended() -> str | None:
-                return "Flower ended before the run did" if run.ended else None
+                return why_run_ended(self.address, self._ca()) if run.ended else None
 
             try:
                 if not follow(folder, why_ended, log, watch):
@@ -74,10 +71,13 @@ class SuperLink:
     def _stop(self, folder: RunFolder) -> None:
         if run_id := folder.summary().get("flower_run"):
             with suppress(RunError), self._control() as client:
-                client.StopRun(StopRunRequest(run_id=int(run_id)))
+                client.stop_run(int(run_id))
 
-    def _control(self) -> AbstractContextManager[ControlHttpClient]:
-        return control(self.address, Path(self.ca_file).read_bytes() if self.ca_file else None)
+    def _control(self) -> AbstractContextManager[Control]:
+        return control(self.address, self._ca())
+
+    def _ca(self) -> bytes | None:
+        return Path(self.ca_file).read_bytes() if self.ca_file else None
 
 
 def _own_model_code(config: Config) -> list[Path]:

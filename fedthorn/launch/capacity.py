@@ -2,25 +2,27 @@
 
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
 from fedthorn.config.schema import Config
 from fedthorn.strategies.numerics.threads import cores
-from fedthorn.tasks.catalog import is_text
+from fedthorn.tasks.catalog import task_of
 
 WORKERS_PER_GPU = 4
+_GPU_DRIVERS = (Path("/dev/nvidiactl"), Path("/dev/kfd"))
 
 
 def gpu_limit(configs: Sequence[Config]) -> int | None:
     """Each worker on a GPU holds a CUDA context and a model there. None if no GPU is used."""
-    if not shutil.which("nvidia-smi"):  # spares importing torch
-        return None
-    import torch
+    devices = {config.device for config in configs} - {"cpu"}
+    if not devices or not (shutil.which("nvidia-smi") or any(map(Path.exists, _GPU_DRIVERS))):
+        return None  # without importing torch
+    from fedthorn.tasks.devices import usable_gpus
 
-    gpus = torch.cuda.device_count()
-    used = [1 if ":" in c.device else gpus for c in configs if c.device != "cpu" and gpus]
-    return WORKERS_PER_GPU * min(used) if used else None
+    counts = [count for device in devices if (count := len(usable_gpus(device)))]
+    return WORKERS_PER_GPU * min(counts) if counts else None
 
 
 def worker_count(configs: Sequence[Config]) -> int:
@@ -44,5 +46,5 @@ def share_machine(configs: Sequence[Config]) -> tuple[int, list[int]]:
 
 def _room(configs: Sequence[Config]) -> int:
     """How many processes fit in the free memory."""
-    each = (3 if any(is_text(config.dataset) for config in configs) else 1) << 30
+    each = max(task_of(config).worker_bytes for config in configs)
     return psutil.virtual_memory().available // each

@@ -3,12 +3,15 @@
 import sys
 from uuid import uuid4
 
+import httpx
 from flwr.app import Error, Message, RecordDict
 from flwr.app.message.message import make_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as Run
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedthorn.errors import printable
 
 CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 UNKNOWN_ERROR = ErrorCode.UNKNOWN
@@ -39,6 +42,25 @@ def is_simulation(grid: Grid) -> bool:
     from flwr.superlink.grid.inmemory_grid import InMemoryGrid  # takes a second
 
     return isinstance(grid, InMemoryGrid)
+
+
+def why_run_ended(address: str, ca_certificate: bytes | None = None) -> str:
+    """What a SuperLink says of its latest run. `flwr run` exits with 0 whatever happened."""
+    from flwr.proto.control_pb2 import ListRunsRequest
+    from flwr.supercore.control import ControlHttpClient
+
+    try:
+        with ControlHttpClient.from_server_address(
+            address, ca_certificate is None, ca_certificate, interceptors=[]
+        ) as client:
+            runs = client.ListRuns(ListRunsRequest()).run_dict.values()
+    except httpx.HTTPError:
+        return f"Flower's SuperLink at {address} stopped"
+    if not runs:
+        return "Flower did not accept the run"
+    status = max(runs, key=lambda run: run.pending_at).status
+    cause = printable(status.details or status.sub_status or "its log stream broke off", 500)
+    return f"Flower ended before the run did: {cause.rstrip('.')}"
 
 
 def in_simulation_worker() -> bool:

@@ -29,8 +29,9 @@ def main(scratch: str, *command: str) -> int:
         stop.set()
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: stop.set())
+    for name in ("SIGTERM", "SIGINT", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: stop.set())
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         while child.poll() is None and not stop.wait(0.1):
@@ -61,7 +62,7 @@ def _end_session() -> None:
         for process in alive:
             with suppress(psutil.Error):
                 process.kill()
-        time.sleep(0.05)
+        time.sleep(0.01)
 
 
 if __name__ == "__main__":

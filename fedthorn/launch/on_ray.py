@@ -3,15 +3,17 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 
 from fedthorn.launch.bundle import write_app
 from fedthorn.launch.capacity import worker_count
+from fedthorn.launch.environment import PID_FILE_VARIABLE
+from fedthorn.launch.flower_internals import why_run_ended
 from fedthorn.launch.keeper import is_alive
-from fedthorn.launch.processes import Kept, free_port, kept, program, scratch_folder
+from fedthorn.launch.processes import free_port, kept, program, scratch_folder
 from fedthorn.launch.watching import Watch, WhyEnded, await_log, follow
 from fedthorn.runs.folder import RunFolder
 
@@ -38,7 +40,10 @@ def _flower(folders: Sequence[RunFolder], log: Path) -> Iterator[WhyEnded]:
     serve += ["--disable-runtime-dependency-installation", "--host=127.0.0.1", f"--port={port}"]
     with ExitStack() as stack:
         output = stack.enter_context(log.open("ab"))
-        link = stack.enter_context(kept(serve, output=output))
+        home = scratch_folder()
+        pid_file = home / "server.pid"
+        variables = {PID_FILE_VARIABLE: str(pid_file)}
+        link = stack.enter_context(kept(serve, home, output=output, variables=variables))
         while not (link.listens(port) or link.ended):
             time.sleep(0.1)
         scratch = scratch_folder()
@@ -49,23 +54,24 @@ def _flower(folders: Sequence[RunFolder], log: Path) -> Iterator[WhyEnded]:
         submit = [program("flwr"), "run", str(write_app(scratch, folders)), "own", "--stream"]
         submit += ["--federation-config", federation]
         run = stack.enter_context(kept(submit, scratch, output=output))
-        simulation: list[psutil.Process] = []
 
         def why_ended() -> str | None:
-            # Flower would take a minute to notice that the simulation's process was killed.
-            simulation[:] = simulation or _simulation_process(link)
-            if not all(map(is_alive, simulation)):
-                return "The server's process ended, perhaps killed for lack of memory"
             if link.ended:
                 return "Flower's SuperLink stopped"
-            return "Flower ended before the run did" if run.ended else None
+            if run.ended:
+                return why_run_ended(f"127.0.0.1:{port}")
+            # Flower would take a minute to notice this.
+            if _has_died(pid_file):
+                return "The server's process was killed, perhaps for lack of memory"
+            return None
 
         yield why_ended
 
 
-def _simulation_process(link: Kept) -> list[psutil.Process]:
-    for process in link.descendants():
-        with suppress(psutil.Error):
-            if any(part.endswith("flwr-simulation") for part in process.cmdline()):
-                return [process]
-    return []
+def _has_died(pid_file: Path) -> bool:
+    try:
+        return not is_alive(psutil.Process(int(pid_file.read_text())))
+    except FileNotFoundError:
+        return False
+    except psutil.NoSuchProcess:
+        return True

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,8 +84,10 @@ def kept(
 ) -> Iterator[Kept]:
     """Run a command with telemetry off and a private Flower home in `scratch`, which it removes.
 
-    It works in an empty folder by default, since Flower imports from there first.
+    It works in an empty folder by default, since Flower imports from there first. Without `output`,
+    what it prints passes through our own standard error, and so is cleaned like the rest.
     """
+    environment.check_can_start_processes()
     scratch = scratch or scratch_folder()
     (scratch / "empty").mkdir()
     environment.keep_local()
@@ -92,13 +95,22 @@ def kept(
     process = subprocess.Popen(
         [sys.executable, "-P", keeper.__file__, scratch, *command],
         stdin=subprocess.PIPE,
-        stdout=output,
-        stderr=subprocess.STDOUT if output else None,
+        stdout=output or subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         cwd=cwd or scratch / "empty",
         env={**os.environ, **private, **(variables or {})},
         start_new_session=True,
     )
+    relay = threading.Thread(target=_relay, args=[process.stdout or ()], daemon=True)
+    relay.start()
     try:
         yield Kept(process)
     finally:
         Kept(process).end()
+        relay.join()
+
+
+def _relay(lines: Iterable[bytes]) -> None:
+    for line in lines:
+        with suppress(OSError):  # a closed terminal must not block the program
+            print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fedthorn.config.schema import Config
+from fedthorn.launch.environment import check_can_start_processes
 from fedthorn.launch.local import local_engine
-from fedthorn.launch.on_ray import run_on_ray
 from fedthorn.launch.watching import Runner, Watch
 from fedthorn.runs.folder import RunFolder
 
@@ -21,6 +21,7 @@ def engine_of(config: Config) -> str:
 @contextmanager
 def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
     """A runner for one batch. Enter this before the slow checks: the engine starts meanwhile."""
+    check_can_start_processes()
     with ExitStack() as stack:
         early = stack.enter_context(local_engine()) if "local" in map(engine_of, configs) else None
 
@@ -28,7 +29,10 @@ def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
             engines = {folder: engine_of(folder.config()) for folder in folders}
             if here := [folder for folder in folders if engines[folder] == "local"]:
                 (early or stack.enter_context(local_engine()))(here, log, watch)
-            run_on_ray([folder for folder in folders if engines[folder] == "ray"], log, watch)
+            if on_ray := [folder for folder in folders if engines[folder] == "ray"]:
+                from fedthorn.launch.on_ray import run_on_ray
+
+                run_on_ray(on_ray, log, watch)
 
         yield run
 

@@ -14,21 +14,20 @@ from flwr.serverapp import Grid
 
 from fedthorn.attacks import make_attack
 from fedthorn.client_app.instructions import Instructions
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, Mark
 from fedthorn.errors import RunError
 from fedthorn.runs.folder import Record
 from fedthorn.server_app.engines.deadline import exchange
+from fedthorn.strategies.choices import proximal_mu
 from fedthorn.strategies.flower.replies import registered_names
 from fedthorn.tasks import labels
-from fedthorn.tasks.catalog import AT_SITES, is_path, is_text
+from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
 from fedthorn.tasks.data import Data, Split, prepare, prepare_test_set
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import steps_per_epoch
 
 CONNECT_TIMEOUT = 180
 MAX_LABEL_LENGTH = 200
-# The server's paths and protections are none of a site's business.
-_PRIVATE_KEYS = ("data-dir", "plugin-dir", "defense", "gate", "on-alarm", "device")
 
 log = logging.getLogger("flwr")
 
@@ -47,13 +46,10 @@ class Deployed:
         self.seed: int = memory.get("seed") or secrets.randbits(63)
         self.sites: list[str] = list(memory.get("sites", ()))
         self._await_sites(config.clients)
+        # Settings that follow from the sites' data, such as one scale for all their scans.
+        self._agreed: Mapping[str, object] = memory.get("agreed", {})
         self.data = self._server_data(memory.get("classes"))
-        told = {key: value for key, value in config.to_dict().items() if key not in _PRIVATE_KEYS}
-        if is_path(config.dataset):
-            told["dataset"] = "site-text" if is_text(config.dataset) else "site-images"
-        if len(self.data.test):
-            told["attack"] = "none"  # only a site that evaluates needs to know the trigger
-        self._told = Config.checked(told)
+        self._told = self._what_sites_need()
 
     def roll_call(self) -> Mapping[str, int | None]:
         online = self._await_sites(self.config.quorum * len(self.sites))
@@ -85,7 +81,23 @@ class Deployed:
         return {"deployed": True, "sites": self.sites, "flower_run": str(self.grid.run.run_id)}
 
     def memory(self) -> Mapping[str, Any]:
-        return {"seed": self.seed, "sites": self.sites, "classes": self.data.classes}
+        return {
+            "seed": self.seed,
+            "sites": self.sites,
+            "classes": self.data.classes,
+            "agreed": self._agreed,
+        }
+
+    def _what_sites_need(self) -> Config:
+        config, private = self.config, Config.keys_marked(Mark.PRIVATE)
+        told = {key: value for key, value in config.to_dict().items() if key not in private}
+        if is_path(config.dataset):
+            told["dataset"] = task_of(config).site_dataset
+        if not proximal_mu(config.strategy):  # the rest of a strategy acts on the server alone
+            del told["strategy"]
+        if len(self.data.test):  # only a site that evaluates needs to know the trigger
+            del told["attack"], told["trigger"]
+        return Config.checked(told | dict(self._agreed))
 
     def _await_sites(self, wanted: float) -> dict[str, int]:
         """Wait a while for `wanted` sites, and go on with fewer if they make a quorum."""
@@ -115,7 +127,9 @@ class Deployed:
         classes = agreed_labels(data.classes, map(_claimed_labels, replies))
         if len(classes) < 2:
             raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
-        highest = max(config.source_class, config.target_class)
+        facts = [_record(reply, "facts") for reply in replies]
+        self._agreed = dict(task_of(config).agreed(config, facts))
+        highest = max(c for c in (config.source_class, config.target_class) if isinstance(c, int))
         if make_attack(config.attack).has_trigger and highest >= len(classes):
             raise RunError(f"The sites' data has no class {highest}, only 0 to {len(classes) - 1}.")
         return replace(data, classes=classes)
@@ -132,16 +146,18 @@ def agreed_labels(own: Sequence[str], claims: Iterable[Iterable[str]]) -> tuple[
     return (*own, *labels.in_order(agreed))
 
 
+def _record(reply: Message, name: str) -> Mapping[str, object]:
+    return {} if reply.has_error() else dict(reply.content.config_records.get(name, {}))
+
+
 def _claimed_labels(reply: Message) -> list[str]:
-    record = None if reply.has_error() else reply.content.config_records.get("node")
-    claim = record.get("labels") if record else None
+    claim = _record(reply, "node").get("labels")
     if not isinstance(claim, list) or len(claim) > labels.MAX_CLASSES:
         return []
     return [label for label in claim if isinstance(label, str) and len(label) <= MAX_LABEL_LENGTH]
 
 
 def _no_data(config: Config) -> Data:
-    size, nothing = config.image_size, np.arange(0)
-    shape = (config.max_tokens,) if is_text(config.dataset) else (config.image_channels, size, size)
+    shape, nothing = task_of(config).input_shape(config), np.arange(0)
     examples = Examples(np.empty((0, *shape), np.uint8), nothing)
     return Data(config, examples, (), Split(nothing, nothing, nothing))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, RecordDict, UserConfig
 from flwr.serverapp import Grid
 
 from fedthorn.client_app.assignment import LocalContext
@@ -21,10 +21,10 @@ class LocalGrid(Grid):
         self.partitions = {str(client): node for client, node in enumerate(nodes)}
         self._run, self._deliver = enter_run(), deliver
         self._pushed: dict[str, Message] = {}
-        self._contexts: dict[int, Context] = {
-            node: LocalContext(self._run.run_id, node, {"partition-id": client}, RecordDict(), {})
-            for client, node in enumerate(nodes)
-        }
+        self._contexts: dict[int, Context] = {}
+        for client, node in enumerate(nodes):
+            settings: UserConfig = {"partition-id": client, "num-partitions": len(nodes)}
+            self._contexts[node] = LocalContext(self._run.run_id, node, settings, RecordDict(), {})
 
     @property
     def run(self) -> Run:

@@ -1,11 +1,10 @@
 """Simulated clients, on either engine, named by their partitions."""
 
-import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from flwr.app import Message, MessageType, RecordDict
+from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedthorn.attacks.roles import attacking, coalition
@@ -13,48 +12,28 @@ from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
 from fedthorn.launch.flower_internals import CLIENT_RAISED
-from fedthorn.launch.sources import code_digest
 from fedthorn.runs.folder import Record
 from fedthorn.server_app.engines.nursery import worker_died
+from fedthorn.server_app.engines.on_ray import few_at_a_time
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import steps_per_epoch
-
-START_TIMEOUT = 600
-
-
-def find_partitions(grid: Grid) -> dict[str, int]:
-    """Ask every node for its partition. Nodes are still registering when the ServerApp starts."""
-    nodes: dict[str, int] = {}
-    expected, deadline = 1, time.monotonic() + START_TIMEOUT
-    while len(nodes) < expected:
-        if time.monotonic() > deadline:
-            raise RunError(f"Only {len(nodes)} nodes answered within {START_TIMEOUT} seconds.")
-        unknown = set(grid.get_node_ids()) - set(nodes.values())
-        questions = [Message(RecordDict(), node, MessageType.QUERY) for node in unknown]
-        for reply in grid.send_and_receive(questions, timeout=START_TIMEOUT):
-            if reply.has_error():
-                raise RunError(f"A node failed to start: {printable(reply.error.reason, 500)}")
-            facts = reply.content.config_records["node"]
-            if facts["code"] != code_digest():
-                raise RunError(
-                    "The simulated clients run other code than the server. Flower's background "
-                    "SuperLink was started in another checkout: end it, or use `fedthorn run`."
-                )
-            nodes[str(facts["partition-id"])] = reply.metadata.src_node_id
-            expected = int(str(facts["num-partitions"]))
-        time.sleep(0.05)
-    return nodes
 
 
 class Simulated:
     patience = 1  # the same round would fail in the same way
 
     def __init__(
-        self, grid: Grid, nodes: Mapping[str, int], config: Config, memory: Mapping[str, Any]
+        self,
+        grid: Grid,
+        nodes: Mapping[str, int],
+        config: Config,
+        memory: Mapping[str, Any],
+        at_once: int | None = None,
     ) -> None:
         self.grid, self.nodes, self.config = grid, nodes, config
         self.data, self.seed = prepare(config), config.seed
-        self._round = 0
+        self._round, self._at_once = 0, at_once
+        self._devices: set[str] = set(memory.get("devices", ()))
 
     def roll_call(self) -> Mapping[str, int | None]:
         return {str(client): self.nodes[str(client)] for client in self.data.active}
@@ -64,10 +43,16 @@ class Simulated:
         return Instructions(config=self.config, round=round_)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        replies = list(self.grid.send_and_receive(messages, timeout=self.config.round_timeout))
+        timeout = self.config.round_timeout
+        if self._at_once:
+            replies = few_at_a_time(self.grid, messages, self._at_once, timeout)
+        else:
+            replies = list(self.grid.send_and_receive(messages, timeout=timeout))
         for reply in replies:
             if reply.has_error():
                 self._check_survivable(reply)
+            elif worker := reply.content.pop("worker", None):
+                self._devices.add(str(worker["device"]))
         return replies
 
     def _check_survivable(self, failure: Message) -> None:
@@ -94,9 +79,10 @@ class Simulated:
         idle = sorted(set(range(self.config.clients)) - set(self.data.active))
         return {
             "deployed": False,
+            "client_devices": sorted(self._devices),
             "attackers": [str(client) for client in sorted(coalition(self.config))],
             "skipped_clients": {str(client): "it holds no training examples" for client in idle},
         }
 
     def memory(self) -> Mapping[str, Any]:
-        return {}
+        return {"devices": sorted(self._devices)}

@@ -8,7 +8,7 @@ from tests.flower.processes import commands
 
 
 @pytest.fixture
-def start():
+def start(one_flower_at_a_time):
     if not shutil.which("caddy") and not os.environ.get("CI"):
         pytest.skip("Caddy is not installed")
     with commands() as start:

@@ -1,6 +1,8 @@
 """The rules of a deployment, with the real server loop and ClientApp in one process."""
 
+import re
 import stat
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -89,6 +91,30 @@ def test_a_site_ignores_an_attack_in_the_servers_order(tmp_path):
     assert (
         reply.content["arrays"]["output.bias"].data == honest.content["arrays"]["output.bias"].data
     )
+
+
+def test_a_partition_id_does_not_make_a_site_obey_as_a_simulated_client(tmp_path):
+    grid = Sites({"a": {}})
+    run(tmp_path, grid, **QUICK)
+    _, message, honest = grid.seen[0]
+    order = Instructions.read(message.content)
+    wishes = {"attack": "ipm", "malicious_fraction": 1.0, "engine": "local", "plugin_dir": "/evil"}
+    hostile = order.config.model_copy(update=wishes)
+    message.content["config"] = order.model_copy(update={"config": hostile}).record()
+    settings = {"partition-id": 0, "num-partitions": 1}
+    reply = client_app(message, Context(1, 10, settings, RecordDict(), {"engine": "local"}))
+    assert reply.content["arrays"].object_id == honest.content["arrays"].object_id
+    assert "/evil" not in sys.path
+
+
+@pytest.mark.parametrize(("strategy", "told"), [("fedadam", "fedavg"), ("fedprox(mu=0.5)",) * 2])
+def test_sites_learn_the_proximal_term_and_nothing_of_the_protection(tmp_path, strategy, told):
+    grid = Sites({"a": {}})
+    protection = {"defense": "median", "gate": "default", "on_alarm": "krum"}
+    run(tmp_path, grid, strategy=strategy, attack="cba", trigger="cross", **protection, **QUICK)
+    message = grid.seen[0][1]
+    assert Instructions.read(message.content).config.strategy == told
+    assert not re.search("median|default|krum|cba|cross", str(dict(message.content["config"])))
 
 
 def test_sites_cannot_predict_sampling_or_noise(tmp_path):

@@ -1,9 +1,9 @@
 """Running real commands, and watching every process that they start."""
 
+import csv
 import ipaddress
 import os
 import signal
-import socket
 import subprocess
 import sysconfig
 import time
@@ -13,14 +13,18 @@ from pathlib import Path
 
 import psutil
 
+from fedthorn.launch.keeper import is_alive
+from fedthorn.launch.processes import free_port
+
 BIN = Path(sysconfig.get_path("scripts"))
+FEDTHORN = BIN / "fedthorn"
+FAULTS = f"plugin-dir={Path(__file__).parent}"
 TIMEOUT = 600
 
 
-def is_alive(process):
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+def results(folder):
+    with (folder / "results.csv").open() as file:
+        return list(csv.DictReader(file))
 
 
 class Command:
@@ -76,7 +80,7 @@ class Command:
         while not condition():
             assert time.monotonic() < deadline, self.output
             self.look()
-            time.sleep(1)
+            time.sleep(0.2)
 
     def until_round(self, folder):
         records = folder / "rounds.jsonl"
@@ -136,12 +140,10 @@ def commands():
 
 def private_flower(home):
     """Variables that give `flwr run` a background SuperLink of its own."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     return {
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         "FLWR_HOME": str(home),
-        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
         "UV_OFFLINE": "1",
         "UV_CACHE_DIR": str(home / "uv"),
     }

@@ -1,30 +1,29 @@
-"""`fedthorn run` and `compare`, with Flower's real SuperLink and Ray."""
+"""`fedthorn run` and `compare`, as real processes on the local engine."""
 
-import csv
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from fedthorn.launch.sources import source_files
 from fedthorn.runs.folder import RunFolder
-from tests.flower.processes import BIN
+from tests.flower.processes import FAULTS, FEDTHORN, results
 from tests.support import ROOT, SMALL_BERT, model_bytes, run_here, write_reviews
 from tests.tasks.test_images import write_idx
 
-FEDTHORN = BIN / "fedthorn"
-
-
-def results(folder):
-    with (folder / "results.csv").open() as file:
-        return list(csv.DictReader(file))
+MODULE = [sys.executable, "-m", "fedthorn"]
 
 
 def test_the_demo_shows_the_backdoor_and_the_defense(start, tmp_path):
     arguments = [FEDTHORN, "compare", ROOT / "examples/demo.toml", "--out", "demo"]
+    out = tmp_path / "work/demo"
     command = start(arguments, tmp_path / "work", FLWR_TELEMETRY_ENABLED="1")
-    command.inspect_in_training()
+    command.until(lambda: command.process.poll() is not None or any(out.glob("*/checkpoints")))
+    command.inspect()
     assert command.finish() == 0, command.output
     fedavg, feddlad, thorn = results(tmp_path / "work/demo")
     assert float(fedavg["attack_success"]) > 0.8
@@ -33,8 +32,7 @@ def test_the_demo_shows_the_backdoor_and_the_defense(start, tmp_path):
         assert float(defended["accuracy"]) > 0.9
     assert str(tmp_path / "work/demo/report.html") in command.output
     assert command.named("") == []
-    assert len(command.addresses) > 1
-    assert command.outside_addresses == set()
+    assert command.addresses == set()
     assert command.telemetry == {"0"}
 
     again = start(arguments, tmp_path / "work")
@@ -74,29 +72,70 @@ def test_each_model_completes_a_round(start, tmp_path):
     assert len(results(tmp_path / "work/out")) == 4
 
 
-def test_own_files_reach_flower_and_one_failed_run_spares_the_rest(start, tmp_path):
+def test_own_files_reach_the_engine_and_one_failed_run_spares_the_rest(start, tmp_path):
     work = shutil.copytree(ROOT / "examples/plugins", tmp_path / "work")
     (work / "torch.py").write_text("raise SystemExit('a stray file must not replace a library')")
-    (work / "faulty.py").write_text(
-        "class Faulty:\n    def __call__(self, updates, round): 1 / 0\n"
-    )
+    shutil.copy(ROOT / "tests/flower/faults.py", work)
     settings = ["clients=5", "partition=iid", "rounds=2", "attack=sign_flip:SignFlip(scale=20)"]
-    defenses = "defense=norm_filter:NormFilter(factor=3),faulty:Faulty,fedavg"
-    command = start([FEDTHORN, "compare", *settings, defenses, "--out", "out"], work)
+    defenses = "defense=norm_filter:NormFilter(factor=3),faults:Faulty,faults:Killed,fedavg"
+    command = start([*MODULE, "compare", *settings, defenses, "--out", "out"], work)
     assert command.finish() == 1
     assert "ZeroDivisionError" in command.output
     assert "Traceback" not in command.output
-    own, faulty, fedavg = results(work / "out")
-    assert [row["status"] for row in (own, faulty, fedavg)] == ["completed", "failed", "completed"]
+    assert "ZeroDivisionError" in (work / "out/flower.log").read_text()
+    assert "The server's process was killed" in command.output
+    own, _, _, fedavg = rows = results(work / "out")
+    assert [row["status"] for row in rows] == ["completed", "failed", "failed", "completed"]
     assert (own["detection_precision"], own["detection_recall"]) == ("1.0", "1.0")
     assert float(own["accuracy"]) > 0.8 > 0.3 > float(fedavg["accuracy"])
+
+
+def test_a_worker_that_hangs_dies_or_raises_spares_later_rounds_and_runs(start, tmp_path):
+    settings = {"clients": 5, "samples-per-client": 20, "rounds": 2, "device": "cpu"}
+    arguments = [f"{key}={value}" for key, value in settings.items()]
+    arguments += ["attack=faults:Hang,faults:Die,faults:Crash,none", "round-timeout=5", FAULTS]
+    command = start([FEDTHORN, "compare", *arguments, "--out", "out"], tmp_path / "work")
+    assert command.finish() == 1
+    assert command.named("") == []
+    out = tmp_path / "work/out"
+    hung, dead, crashed, sound = (RunFolder(out / row["folder"]) for row in results(out))
+
+    silent = [
+        [client["client"] for client in record["clients"] if client["status"] == "no-reply"]
+        for record in hung.records()
+    ]
+    assert silent == [hung.summary()["attackers"], []]
+    assert "worker died: it was killed" in dead.summary()["error"]
+    assert len(dead.records()) == 1
+    assert "crashed in round 1" in crashed.summary()["error"]
+    assert "ValueError: my own" in command.output
+    assert "\x1b" not in command.output
+    log = (out / "flower.log").read_text()
+    assert "about to crash" in log
+    assert 'faults.py", line' in log
+    assert model_bytes(sound) == model_bytes(run_here(tmp_path / "alone", **settings))
+
+
+def test_an_engine_that_has_threads_does_not_fork(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()\n"
+    )
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    arguments = [FEDTHORN, "run", "clients=3", "rounds=2", "device=cpu", "--out", "out"]
+    command = start(arguments, tmp_path / "work", PYTHONPATH=path)
+    command.until(lambda: command.process.poll() is not None or command.named("spawn_main"))
+    assert command.named("spawn_main"), command.output
+    assert command.finish() == 0, command.output
+    expected = run_here(tmp_path / "alone", clients=3, rounds=2, device="cpu")
+    assert model_bytes(RunFolder(tmp_path / "work/out")) == model_bytes(expected)
 
 
 def test_a_run_survives_ctrl_c_a_dead_worker_and_sigkill(start, tmp_path):
     """Each ends the run and leaves nothing behind. Resumed, it equals a run that nothing hit."""
     settings = {
         "clients": 4,
-        "rounds": 60,
+        "rounds": 100,
+        "samples-per-client": 100,
         "local-epochs": 1,
         "defense": "foolsgold",
         "device": "cpu",
@@ -107,14 +146,14 @@ def test_a_run_survives_ctrl_c_a_dead_worker_and_sigkill(start, tmp_path):
         tmp_path / "work",
     )
     command.until_round(out.path)
+    for process in command.survivors:
+        process.suspend()
     rival = start([FEDTHORN, "run", "--out", "out", "--resume"], tmp_path / "work")
-    command.process.send_signal(signal.SIGSTOP)
-    (simulation,) = command.named("flwr-simulation")
-    simulation.suspend()
     assert rival.finish() == 2
     assert "Another fedthorn command" in rival.output
     command.process.send_signal(signal.SIGINT)
-    command.process.send_signal(signal.SIGCONT)
+    for process in command.survivors:
+        process.resume()
     assert command.finish() == 130
     assert command.named("") == []
     assert out.summary()["status"] == "interrupted"
@@ -126,7 +165,8 @@ def test_a_run_survives_ctrl_c_a_dead_worker_and_sigkill(start, tmp_path):
         return command
 
     command = resumed()
-    command.named("ray::ClientAppActor")[0].kill()
+    command.look()
+    max(command.survivors, key=lambda process: len(process.parents())).kill()
     assert command.finish() == 1
     assert "worker died" in command.output
     assert command.named("") == []
@@ -136,11 +176,12 @@ def test_a_run_survives_ctrl_c_a_dead_worker_and_sigkill(start, tmp_path):
     command.until(lambda: not command.survivors)
 
     assert resumed().finish() == 0
-    assert [record["round"] for record in out.records()] == list(range(1, 61))
+    assert [record["round"] for record in out.records()] == list(range(1, 101))
     assert model_bytes(out) == model_bytes(run_here(tmp_path / "whole", **settings))
 
 
-def test_two_runs_at_once_from_a_built_wheel_and_from_the_checkout(start, tmp_path):
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.slow)])
+def test_two_runs_at_once_from_a_built_wheel_and_from_the_checkout(start, tmp_path, engine):
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT]
     subprocess.run(build, check=True, capture_output=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
@@ -158,6 +199,7 @@ def test_two_runs_at_once_from_a_built_wheel_and_from_the_checkout(start, tmp_pa
         "clients=5",
         "rounds=1",
         "gate=default",
+        f"engine={engine}",
     ]
     installed = start(
         [tmp_path / "site/bin/fedthorn", "run", *text],
@@ -165,7 +207,17 @@ def test_two_runs_at_once_from_a_built_wheel_and_from_the_checkout(start, tmp_pa
         PYTHONPATH=str(tmp_path / "site"),
     )
     local = start(
-        [FEDTHORN, "run", "clients=2", "rounds=2", "device=cpu", "--out", "out"], tmp_path / "work"
+        [
+            FEDTHORN,
+            "run",
+            "clients=2",
+            "rounds=2",
+            "device=cpu",
+            f"engine={engine}",
+            "--out",
+            "out",
+        ],
+        tmp_path / "work",
     )
     assert (installed.finish(), local.finish()) == (0, 0), installed.output + local.output
 

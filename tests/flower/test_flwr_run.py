@@ -3,46 +3,66 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN, private_flower
 from tests.support import ROOT
 
+pytestmark = pytest.mark.usefixtures("one_flower_at_a_time")
 
-def flwr_run(start, tmp_path, first_words, *arguments):
-    """The finished command, and the variables that reach its background SuperLink."""
-    for attempt in range(3):
-        variables = private_flower(tmp_path / f"home{attempt}")
-        command = start([BIN / "flwr", "run", *arguments], tmp_path / "work", **variables)
-        command.inspect_in_training()
+
+@pytest.fixture
+def flwr_run(start, tmp_path):
+    """`flwr run` gives a SuperLink that it starts 15 s, and 0.4 s to answer. This one can wait."""
+    variables = private_flower(tmp_path / "home")
+    port = variables["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"]
+    serve = [BIN / "flower-superlink", "--insecure", "--simulation", f"--port={port}"]
+    link = start([*serve, "--host=127.0.0.1"], tmp_path / "work", **variables)
+    link.until(lambda: link.process.poll() is not None or link.inspect() or link.addresses)
+    assert link.process.poll() is None, link.output
+    (tmp_path / "home").mkdir(exist_ok=True)
+    (tmp_path / "home/config.toml").write_text(
+        f'[superlink]\ndefault = "own"\n[superlink.own]\naddress = "127.0.0.1:{port}"\n'
+        "insecure = true\n"
+    )
+
+    def run(*arguments):
+        command = start(
+            [BIN / "flwr", "run", *arguments, "--stream"], tmp_path / "work", **variables
+        )
+        link.until(lambda: command.process.poll() is not None or link.named("ray::ClientAppActor"))
+        link.inspect()
         command.finish()
-        # Flower's start-up has fixed deadlines, which it can miss while other tests load the cores.
-        if first_words in command.output:
-            return command, variables
-    raise AssertionError(f"The app never started:\n{command.output}")
+        assert len(link.addresses) > 1, command.output
+        assert link.outside_addresses == set()
+        return command
+
+    return run
 
 
-def test_this_project_is_a_flower_app(start, tmp_path):
-    plain, variables = flwr_run(start, tmp_path, "writing to", ROOT, "--stream")
+def test_this_project_is_a_flower_app(flwr_run):
+    plain = flwr_run(ROOT, "--run-config", "rounds=2")
+    assert "writing to" in plain.output, plain.output
     folder = RunFolder(Path(re.search(r"writing to (\S+)", plain.output)[1]))
     assert folder.summary()["status"] == "completed", plain.output
     assert folder.config().clients == 2
     assert (folder.path / "report.html").is_file()
     assert "unprotected" in plain.output
     assert "num-supernodes=20" in plain.output
-    assert len(plain.addresses) > 1
-    assert plain.outside_addresses == set()
 
+
+@pytest.mark.slow
+def test_the_superlink_that_flwr_run_starts_by_itself(start, tmp_path):
     run = [BIN / "flwr", "run", ROOT, "--stream", "--run-config", "clients=7"]
-    mismatched = start(run, tmp_path / "work", **variables)
+    mismatched = start(run, tmp_path / "work", **private_flower(tmp_path / "home"))
     mismatched.finish()
     assert "flwr run . --stream --federation-config 'num-supernodes=7" in mismatched.output
 
 
-def test_the_strategies_work_in_someone_elses_app(start, tmp_path):
+def test_the_strategies_work_in_someone_elses_app(flwr_run):
     nodes = ["--federation-config", "num-supernodes=8 client-resources-num-cpus=1"]
-    command, _ = flwr_run(
-        start, tmp_path, "[ROUND 1/", ROOT / "examples/flower-app", "--stream", *nodes
-    )
+    command = flwr_run(ROOT / "examples/flower-app", *nodes)
     accuracy = {
         name: float(value)
         for name, value in re.findall(r"(\w+): accuracy ([\d.]+)", command.output)

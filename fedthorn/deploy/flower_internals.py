@@ -1,0 +1,107 @@
+"""All that deployment needs from beyond Flower's public API. A new Flower is checked here."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.proto import control_pb2, fleet_pb2
+from flwr.proto.node_pb2 import NodeInfo
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+from fedthorn.errors import RunError
+
+
+@dataclass(frozen=True)
+class Control:
+    """The SuperLink's control API, which only the server machine can reach."""
+
+    _client: ControlHttpClient
+
+    def statuses(self) -> dict[str, str]:
+        return {node.name: node.status for node in self._registered()}
+
+    def site_count(self) -> int:
+        return len(self._registered())
+
+    def synchronise(self, sites: Mapping[str, str]) -> list[str]:
+        """Make the SuperLink's nodes exactly these names and keys. Returns what changed."""
+        wanted, changes = {key.encode(): name for name, key in sites.items()}, []
+        for node in self._registered():
+            if wanted.pop(node.public_key, None) is None:
+                self._client.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=node.node_id))
+                changes.append(f"Cut off {node.name}.")
+        for key, name in wanted.items():
+            self._client.RegisterNode(control_pb2.RegisterNodeRequest(public_key=key, name=name))
+            changes.append(f"Registered {name}.")
+        return changes
+
+    def stop_run(self, run_id: int) -> None:
+        self._client.StopRun(control_pb2.StopRunRequest(run_id=run_id))
+
+    def _registered(self) -> list[NodeInfo]:
+        nodes = self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info
+        return [node for node in nodes if node.status != "unregistered"]
+
+
+@contextmanager
+def control(address: str, ca_certificate: bytes | None) -> Iterator[Control]:
+    try:
+        with ControlHttpClient.from_server_address(
+            address, ca_certificate is None, ca_certificate, interceptors=[]
+        ) as client:
+            yield Control(client)
+    except httpx.HTTPError as error:
+        raise RunError(
+            f"The SuperLink at {address} does not answer: {error}. "
+            "Is `fedthorn deploy server` running on this machine?"
+        ) from None
+
+
+class Fleet:
+    """The API that sites use, with requests signed by a site's key. It raises httpx's errors."""
+
+    def __init__(self, server: str, ca_certificate: bytes, key: ec.EllipticCurvePrivateKey) -> None:
+        from flwr.supernode.fleet_http_client import FleetHttpClient
+        from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+        self._public_key = public_key_to_bytes(key.public_key())
+        signing = [NodeAuthHttpInterceptor(key, key.public_key())]
+        self._client = FleetHttpClient.from_server_address(
+            server, False, ca_certificate, interceptors=signing
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def sign_in(self) -> int:
+        request = fleet_pb2.ActivateNodeRequest(public_key=self._public_key, heartbeat_interval=30)
+        return self._client.ActivateNode(request).node_id
+
+    def sign_out(self, node_id: int) -> None:
+        self._client.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=node_id))
+
+
+def known_connections() -> dict[str, dict[str, Any]]:
+    """The SuperLinks in Flower's own config, by name."""
+    from flwr.cli.flower_config import read_flower_config
+
+    table = read_flower_config()[0].get("superlink", {})
+    return {key: value for key, value in table.items() if isinstance(value, dict)}
+
+
+def remember_connection(name: str, address: str, ca_file: str) -> None:
+    """Enter a SuperLink in Flower's own config, where `flwr` and `--superlink` look it up."""
+    from flwr.cli.flower_config import init_flwr_config, write_superlink_connection
+    from flwr.cli.typing import SuperLinkConnection
+
+    init_flwr_config()
+    write_superlink_connection(
+        SuperLinkConnection(name=name, address=address, root_certificates=ca_file)
+    )

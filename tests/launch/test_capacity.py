@@ -1,0 +1,81 @@
+"""How workers share cores, memory and GPUs. The GPUs are stand-ins."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from flwr.app import Message, RecordDict
+
+from fedthorn.client_app.gpus import claim_seat
+from fedthorn.config.schema import Config
+from fedthorn.launch import capacity
+from fedthorn.launch.simulation import engine_of
+from fedthorn.server_app.engines.local import LocalGrid
+from fedthorn.server_app.engines.on_ray import few_at_a_time
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(cores, gigabytes=500, gpus=0):
+        monkeypatch.setattr(capacity, "cores", lambda: cores)
+        memory = SimpleNamespace(available=gigabytes << 30)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+        monkeypatch.setattr("shutil.which", lambda name: name if gpus else None)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "workers"),
+    [("cuda:0", 8, 4), ("auto", 8, 32), ("cuda", 1, 4), ("cpu", 8, 64), ("auto", 0, 64)],
+)
+def test_workers_are_capped_for_each_gpu_in_use(machine, device, gpus, workers):
+    machine(cores=64, gpus=gpus)
+    assert capacity.share_machine([Config(device=device, clients=100)]) == (1, [workers])
+
+
+def test_runs_train_side_by_side_as_far_as_memory_goes_and_never_on_a_gpu(machine):
+    runs = [Config()] * 3
+    machine(cores=2)
+    assert capacity.share_machine(runs) == (2, [1, 1, 2])
+    machine(cores=2, gigabytes=4)
+    assert capacity.share_machine(runs) == (1, [2, 2, 2])
+    machine(cores=2, gigabytes=0)
+    assert capacity.share_machine(runs) == (1, [1, 1, 1])
+    machine(cores=16, gpus=1)
+    assert capacity.share_machine(runs) == (1, [4, 4, 4])
+
+
+def test_workers_spread_evenly_and_a_new_one_takes_a_dead_ones_place():
+    seats = [claim_seat([0, 2, 5]) for _ in range(9)]
+    assert Counter(gpu for gpu, _ in seats) == {0: 3, 2: 3, 5: 3}
+    gpu, seat = seats[4]
+    seat.release()
+    assert claim_seat([0, 2, 5])[0] == gpu
+
+
+def test_flowers_own_workers_get_only_a_few_messages_at_a_time():
+    at_work = []
+
+    def deliver(turns, timeout):
+        at_work.append(len(turns))
+        return [(Message(RecordDict(), reply_to=message), context) for message, context in turns]
+
+    grid = LocalGrid(range(2, 12), deliver)
+    messages = [Message(RecordDict(), node, "train") for node in grid.get_node_ids()]
+    replies = few_at_a_time(grid, messages, 4, timeout=600)
+    assert sorted(reply.metadata.src_node_id for reply in replies) == list(range(2, 12))
+    assert at_work == [4, 4, 2]
+
+
+def test_auto_is_ray_only_with_a_cluster(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    assert engine_of(Config()) == "local"
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6379")
+    assert (engine_of(Config()), engine_of(Config(engine="local"))) == ("ray", "local")

@@ -74,9 +74,8 @@ def train(message: Message, context: Context) -> Message:
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    from fedthorn.attacks import make_attack
-    from fedthorn.attacks.roles import scenario_of
-    from fedthorn.tasks.evaluation import Evaluator
+    from fedthorn.attacks.scenarios import probe_of
+    from fedthorn.tasks.evaluation import Evaluator, as_metrics
     from fedthorn.tasks.learner import make_learner
 
     task = assignment(message, context)
@@ -85,7 +84,5 @@ def evaluate(message: Message, context: Context) -> Message:
         raise UnusableDataError("this site has too few examples to set a test set aside")
     learner = make_learner(data.config, data)
     learner.load(decode(message.content.array_records["arrays"]))
-    probe = make_attack(config.attack).probe(data.test, scenario_of(config, data))
-    figures = Evaluator(learner, data.test, probe, config.source_class).measure()
-    metrics = MetricRecord({key: value for key, value in figures.items() if value is not None})
-    return Message(RecordDict({"metrics": metrics}), reply_to=message)
+    figures = Evaluator(learner, data.test, probe_of(config, data), config.source_class).measure()
+    return Message(RecordDict({"metrics": MetricRecord(as_metrics(figures))}), reply_to=message)

@@ -6,6 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from fedthorn.attacks import ATTACKS
+from fedthorn.attacks.triggers import TRIGGERS
 from fedthorn.cli.terminal import console
 from fedthorn.config.schema import KEYS
 from fedthorn.config.specs import describe
@@ -28,6 +29,7 @@ def print_choices() -> None:
         "model": MODELS | other_models | own,
         "partition": _described(PARTITIONS),
         "attack": _described(ATTACKS) | {"none": "Nobody attacks."} | own,
+        "trigger": {"auto": "The attack's own."} | _described(TRIGGERS) | own,
         "defense": _described(DEFENSES) | own,
         "strategy": _described(STRATEGIES),
         "on-alarm": _described(RESPONSES) | {"a defense": "That defense takes the round."},

@@ -74,19 +74,23 @@ def list_choices() -> None:
     print_choices()
 
 
-def main() -> None:
-    from fedthorn.cli.terminal import text_only
-
-    environment.keep_local()
-    for number in environment.STOP_SIGNALS:
+def _set_up_process() -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             signal.signal(number, signal.default_int_handler)
     # Looking for garbage among torch's objects takes a second, as it is imported and at the exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def main() -> None:
+    from fedthorn.cli.terminal import text_only
+
+    environment.keep_local()
     with text_only():
         try:
-            environment.check_python()
+            environment.check_platform()
+            _set_up_process()
             app()
         except (InputError, RunError, OSError) as error:
             typer.echo(f"Error: {error}", err=True)

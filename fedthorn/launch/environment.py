@@ -17,22 +17,18 @@ QUIET = {
 _SHARED_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 # Names the file in which a ServerApp on Ray leaves its process id for the command.
 PID_FILE_VARIABLE = "FEDTHORN_PID_FILE"
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def check_python() -> None:
+def check_platform() -> None:
     if sys.version_info >= (3, 14):
         raise InputError(
-            "fedthorn needs Python 3.11, 3.12 or 3.13: the libraries that it is tested with fail "
-            "on 3.14. Install it in an environment of one of those: make setup PYTHON=python3.13"
+            "fedthorn needs Python 3.11, 3.12 or 3.13: libraries that it relies on fail on 3.14. "
+            "Install it in an environment of one of those: make setup PYTHON=python3.13"
         )
-
-
-def check_can_start_processes() -> None:
-    if sys.platform == "win32" or not hasattr(os, "getsid"):
+    if sys.platform == "win32" or not hasattr(signal, "SIGHUP"):
         raise InputError(
-            "Training needs Linux or macOS. On Windows, run fedthorn inside WSL 2 (wsl --install) "
-            "or Docker. The strategies in your own Flower app need neither."
+            "The fedthorn command needs Linux or macOS. On Windows, run it inside WSL 2 "
+            "(wsl --install) or Docker."
         )
 
 

@@ -29,9 +29,8 @@ def main(scratch: str, *command: str) -> int:
         stop.set()
 
     threading.Thread(target=await_end_of_input, daemon=True).start()
-    for name in ("SIGTERM", "SIGINT", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: stop.set())
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: stop.set())
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
         while child.poll() is None and not stop.wait(0.1):

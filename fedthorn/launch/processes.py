@@ -87,7 +87,6 @@ def kept(
     It works in an empty folder by default, since Flower imports from there first. Without `output`,
     what it prints passes through our own standard error, and so is cleaned like the rest.
     """
-    environment.check_can_start_processes()
     scratch = scratch or scratch_folder()
     (scratch / "empty").mkdir()
     environment.keep_local()

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fedthorn.config.schema import Config
-from fedthorn.launch.environment import check_can_start_processes
 from fedthorn.launch.local import local_engine
 from fedthorn.launch.watching import Runner, Watch
 from fedthorn.runs.folder import RunFolder
@@ -21,7 +20,6 @@ def engine_of(config: Config) -> str:
 @contextmanager
 def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
     """A runner for one batch. Enter this before the slow checks: the engine starts meanwhile."""
-    check_can_start_processes()
     with ExitStack() as stack:
         early = stack.enter_context(local_engine()) if "local" in map(engine_of, configs) else None
 

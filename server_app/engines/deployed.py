@@ -12,7 +12,7 @@ import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedthorn.attacks import make_attack
+from fedthorn.attacks.scenarios import measures_success
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.schema import Config, Mark
 from fedthorn.errors import RunError
@@ -96,7 +96,9 @@ class Deployed:
         if not proximal_mu(config.strategy):  # the rest of a strategy acts on the server alone
             del told["strategy"]
         if len(self.data.test):  # only a site that evaluates needs to know the trigger
-            del told["attack"], told["trigger"]
+            del told["attack"]
+            if not self.data.edge_cases or is_path(config.dataset):  # or it changes their shares
+                del told["trigger"]
         return Config.checked(told | dict(self._agreed))
 
     def _await_sites(self, wanted: float) -> dict[str, int]:
@@ -130,7 +132,7 @@ class Deployed:
         facts = [_record(reply, "facts") for reply in replies]
         self._agreed = dict(task_of(config).agreed(config, facts))
         highest = max(c for c in (config.source_class, config.target_class) if isinstance(c, int))
-        if make_attack(config.attack).has_trigger and highest >= len(classes):
+        if measures_success(config) and highest >= len(classes):
             raise RunError(f"The sites' data has no class {highest}, only 0 to {len(classes) - 1}.")
         return replace(data, classes=classes)
 

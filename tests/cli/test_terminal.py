@@ -1,6 +1,5 @@
 import io
 import logging
-import signal
 import sys
 import unicodedata
 from contextlib import redirect_stderr, redirect_stdout
@@ -70,10 +69,7 @@ def test_what_flowers_programs_print_is_cleaned_too():
 def test_an_unsupported_platform_is_refused_before_anything_is_written(
     tmp_path, monkeypatch, capsys, name, value, advice
 ):
-    import fedthorn.cli.run  # noqa: F401 - libraries must not see the pretence
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["fedthorn", "run"])
     with monkeypatch.context() as pretence:
         pretence.setattr(sys, name, value)

@@ -73,7 +73,7 @@ services:
     <<: *service
     command: >-
       fedthorn run dataset=digits partition=iid rounds=${FEDTHORN_ROUNDS:-10}
-      --superlink fedthorn --out results/run --resume
+      --superlink fedthorn --out results/run --resume-or-start
     restart: on-failure:3
     network_mode: service:proxy
     depends_on:

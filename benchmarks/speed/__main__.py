@@ -19,10 +19,12 @@ def main() -> None:
         "round": lambda: whole_runs.round_time(options.data_dir),
         "clients": lambda: whole_runs.many_clients(options.data_dir),
         "start": whole_runs.start_up,
+        "engines": lambda: whole_runs.engines(options.other_checkout),
     }
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=aggregation.CASES, default=aggregation.CASES)
     parser.add_argument("--data-dir", type=Path, help="Fashion-MNIST's IDX files, if you have them")
+    parser.add_argument("--other-checkout", type=Path, help="Another version, to time beside this")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"unknown part {unknown.pop()}; choose from {', '.join(parts)}")

@@ -1,5 +1,6 @@
-"""What a researcher waits for: rounds through Flower, many clients, and start-up."""
+"""What a researcher waits for: rounds, many clients, and start-up."""
 
+import os
 import subprocess
 import sys
 import time
@@ -14,7 +15,8 @@ from benchmarks.speed.measuring import print_table, seconds
 from fedthorn.runs.folder import RunFolder
 
 FEDTHORN = [sys.executable, "-m", "fedthorn"]
-REFERENCE = Path(__file__).parents[2] / "examples/reference.toml"
+ROOT = Path(__file__).parents[2]
+REFERENCE = ROOT / "examples/reference.toml"
 
 
 def _reference_run(data_dir: Path | None, out: str, *settings: str) -> list[str]:
@@ -32,7 +34,7 @@ def round_time(data_dir: Path | None) -> None:
         plain = round_times(folder.config())
     rows = [[f"Plain PyTorch, {way} for each core", f"{t:.2f}"] for way, t in plain.items()]
     ratio = ours / min(plain.values())
-    print_table(["A round", "Seconds"], [*rows, ["Through Flower", f"{ours:.2f} ({ratio:.2f} x)"]])
+    print_table(["A round", "Seconds"], [*rows, ["fedthorn", f"{ours:.2f} ({ratio:.2f} x)"]])
 
 
 def many_clients(data_dir: Path | None) -> None:
@@ -83,3 +85,34 @@ def start_up() -> None:
         "Each further run": (ends[-1] - ends[0]) / (len(ends) - 1),
     }
     print_table(["Start-up", "Seconds"], ([name, f"{t:.2f}"] for name, t in rows.items()))
+
+
+def engines(other_checkout: Path | None) -> None:
+    """Whole commands, from start to exit. The ways take turns, so that noise hits them alike."""
+    ways = {"engine=local": (ROOT, ["engine=local"]), "engine=ray": (ROOT, ["engine=ray"])}
+    if other_checkout:
+        ways[f"{other_checkout.resolve().name}, by default"] = (other_checkout.resolve(), [])
+    seeds = ",".join(map(str, range(20)))
+    jobs = {
+        "`fedthorn run rounds=1`": (["run", "rounds=1"], 5),
+        "`make demo`": (["compare", str(ROOT / "examples/demo.toml")], 3),
+        "20 runs of 3 rounds": (["compare", "rounds=3", f"seed={seeds}"], 1),
+    }
+
+    def wall(code: Path, arguments: list[str]) -> float:
+        command, variables = [*FEDTHORN, *arguments], os.environ | {"PYTHONPATH": str(code)}
+        with TemporaryDirectory() as work:
+            return seconds(
+                lambda: subprocess.run(
+                    command, cwd=work, env=variables, check=True, capture_output=True
+                )
+            )
+
+    rows = []
+    for name, (arguments, repeats) in jobs.items():
+        times = [
+            [wall(code, arguments + engine) for code, engine in ways.values()]
+            for _ in range(repeats)
+        ]
+        rows.append([name, *(f"{median(column):.1f}" for column in zip(*times, strict=True))])
+    print_table(["Seconds", *ways], rows)

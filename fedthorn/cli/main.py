@@ -34,6 +34,9 @@ def run(
     settings: Settings = None,
     out: Out = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    or_start: Annotated[
+        bool, typer.Option("--resume-or-start", help="As --resume, but start if there is no run.")
+    ] = False,
     superlink: Annotated[
         str | None, typer.Option(metavar="NAME", help="Train on deployed sites. See `deploy`.")
     ] = None,
@@ -44,7 +47,7 @@ def run(
     """
     from fedthorn.cli.run import run_one
 
-    run_one(settings or [], out, superlink, resume=resume)
+    run_one(settings or [], out, superlink, resume=resume or or_start, or_start=or_start)
 
 
 @app.command()

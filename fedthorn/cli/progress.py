@@ -7,7 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from fedthorn.cli.terminal import console as console
 from fedthorn.config.schema import Config
-from fedthorn.launch.simulation import simulate
+from fedthorn.errors import printable
 from fedthorn.launch.watching import Runner
 from fedthorn.runs.folder import Record, RunFolder
 from fedthorn.tasks.fingerprints import fingerprints
@@ -19,7 +19,7 @@ def figures(summary: Record) -> str:
 
 
 def run_with_progress(
-    runs: Mapping[RunFolder, tuple[str, Config]], log: Path, runner: Runner = simulate
+    runs: Mapping[RunFolder, tuple[str, Config]], log: Path, runner: Runner
 ) -> None:
     """Take each folder, with its label and config, to its end. Finished ones are left alone."""
     waiting = [folder for folder, (_, config) in runs.items() if not folder.is_complete(config)]
@@ -70,7 +70,11 @@ def run_with_progress(
         done[folder] = total if ended else rounds
         progress.update(overall, completed=sum(done.values()))
         if ended and len(runs) > 1:
-            result = f"failed: {summary['error']}" if "error" in summary else figures(summary)
+            result = (
+                f"failed: {printable(summary['error'], 1000)}"
+                if "error" in summary
+                else figures(summary)
+            )
             console.print(f"[{waiting.index(folder) + 1}/{len(waiting)}] {label}: {result}")
 
     with progress:

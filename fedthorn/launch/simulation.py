@@ -33,8 +33,3 @@ def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
                 run_on_ray(on_ray, log, watch)
 
         yield run
-
-
-def simulate(folders: Sequence[RunFolder], log: Path, watch: Watch) -> None:
-    with simulator([]) as run:
-        run(folders, log, watch)

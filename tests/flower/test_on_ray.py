@@ -12,10 +12,9 @@ SMALL = ["clients=10", "samples-per-client=30", "rounds=2", "device=cpu", FAULTS
 
 
 def test_both_engines_give_the_same_model_and_name_the_same_cause(start, tmp_path):
-    varied = ["attack=min-max,faults:Crash", "engine=local,ray"]
     outs = {}
     for engine in ("local", "ray"):
-        varied[1] = f"engine={engine}"
+        varied = ["attack=min-max,faults:Crash", f"engine={engine}"]
         arguments = [FEDTHORN, "compare", *SMALL, *varied, "--out", engine]
         command = start(arguments, tmp_path / "work", FLWR_TELEMETRY_ENABLED="1")
         if engine == "ray":

@@ -15,6 +15,10 @@ class InputError(ValueError):
         return escaped(super().__str__())
 
 
+class UnusableDataError(InputError):
+    """A site's data does not suit the run. The message gives nothing of the data away."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on. What it had finished is kept."""
 

@@ -93,6 +93,7 @@ class Config(Settings):
     test_samples: CountOrZero = 0
     image_size: Annotated[int, Field(ge=8, le=1024)] = 32
     image_channels: Annotated[int, Field(ge=1, le=3)] = 3
+    image_range: str = "0..65535"
     max_tokens: Annotated[int, Field(ge=8, le=8192)] = 128
 
     model: str = "small-cnn"

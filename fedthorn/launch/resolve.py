@@ -1,5 +1,6 @@
 """From what the user gave to a complete, checked config, before anything is started."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -69,7 +70,7 @@ def _tidied(config: Config) -> Config:
     values["model"] = catalog.model_name(config)
     values["gate"] = config.gate.lower()
     if values["gate"] not in ("off", "default"):
-        if not Path(config.gate).expanduser().exists():
+        if not os.path.exists(os.path.expanduser(config.gate)):  # noqa: PTH110, PTH111
             raise unknown("gate or detector file", config.gate, ["off", "default"])
         values["gate"] = _absolute(config.gate)
 
@@ -89,8 +90,6 @@ def _check_specs(config: Config) -> None:
     make_strategy(config.strategy)
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
     trigger_of(config)
-    if config.image_channels == 2:
-        raise InputError("image-channels must be 1 for grey or 3 for colour.")
 
 
 def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int | str:

@@ -18,6 +18,7 @@ MEANT_BY_ABSENCE: Record = {
     "strategy": "fedavg",
     "engine": "auto",
     "tensorboard": False,
+    "image-range": "0..65535",
 }
 # Options whose default has changed since format 1, with the default of that time.
 _FIRST_DEFAULTS: dict[str, Record] = {}

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
+from fedthorn.errors import InputError
 from fedthorn.runs.files import replacing
 
 
@@ -43,7 +44,10 @@ def files_in(place: Path) -> dict[str, Path]:
 
 def versions(paths: Iterable[Path]) -> list[str]:
     """What changes whenever a file does. A copy can keep its mtime, but not its ctime."""
-    stats = ((path, path.stat()) for path in paths)
+    try:
+        stats = [(path, path.stat()) for path in paths]
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return [f"{path} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in stats]
 
 

@@ -52,6 +52,17 @@ def check_unambiguous(where: str, spellings: Iterable[object]) -> None:
             )
 
 
+def check_shareable(where: str, classes: Iterable[str]) -> None:
+    """Sites match their labels whatever the letter case, so none may rest on it."""
+    first: dict[str, str] = {}
+    for label in classes:
+        if (twin := first.setdefault(tidy(label), label)) != label:
+            raise InputError(
+                f"{where} has the classes '{twin}' and '{label}', which a deployment's sites "
+                "cannot tell apart. Give them names that differ in more than case or zeros."
+            )
+
+
 def class_number(key: str, value: object, classes: Sequence[str]) -> int:
     """The class that a setting names. A label wins over a position, unless it is a `Position`."""
     if not isinstance(value, Position):

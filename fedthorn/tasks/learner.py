@@ -127,10 +127,10 @@ def _to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def make_learner(config: Config, data: Data) -> Learner:
     """One process keeps one model for all its clients; each loads the arrays it needs."""
-    return _cached_learner(config, data.everything.inputs.shape[1:], len(data.classes))
+    return learner_for(config, data.everything.inputs.shape[1:], len(data.classes))
 
 
-_cached_learner = lru_cache(maxsize=1)(Learner)
+learner_for = lru_cache(maxsize=1)(Learner)
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
-from fedthorn.errors import InputError
+from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import task_of
@@ -15,13 +15,13 @@ from fedthorn.tasks.data import Data, Split, hold_out
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.task import Task
 
-
-class UnusableDataError(InputError):
-    """The site's data does not suit the run. The message gives nothing of the data away."""
+__all__ = ["UnusableDataError", "own_data", "own_facts", "own_labels"]
 
 
 def own_labels(site: Site) -> tuple[str, ...]:
-    return _task_at(site).site_labels(site)
+    own = _task_at(site).site_labels(site)
+    labels.check_shareable(site.data, own)
+    return own
 
 
 def own_facts(site: Site) -> dict[str, str]:
@@ -37,6 +37,7 @@ def own_data(
         raise UnusableDataError(f"the run needs {task.name}")
     source = task.load_site(config, site, tuple(shape))
     inputs = task.encode(config, source).inputs
+    labels.check_shareable(site.data, source.classes)
     agreed = {labels.tidy(label): number for number, label in enumerate(classes)}
     if strangers := set(source.classes) - agreed.keys():
         raise UnusableDataError(f"{len(strangers)} of this site's labels are not in the run's list")

@@ -28,6 +28,7 @@ class Task(ABC):
         models: The built-in ones, each with a description. The first is the default.
         triggers: The names of the triggers that fit.
         worker_bytes: The memory that one simulation worker needs.
+        size_advice: Which keys set the size of an input, for when a model fails on it.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Task(ABC):
     models: Mapping[str, str]
     triggers: tuple[str, ...]
     worker_bytes: int
+    size_advice: str
 
     @abstractmethod
     def recognises(self, config: Config) -> bool:

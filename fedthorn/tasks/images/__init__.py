@@ -3,7 +3,9 @@
 import base64
 import io
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +15,11 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.config.specs import is_plugin
-from fedthorn.errors import InputError
-from fedthorn.tasks import labels
+from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.tasks.examples import Shape, Source
 from fedthorn.tasks.images import folders, standard
+from fedthorn.tasks.images.layout import list_images
+from fedthorn.tasks.images.pixels import Range
 from fedthorn.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -60,6 +63,7 @@ class Images(Task):
     models = _MODELS
     triggers = ("square", "cross", "patch", "blend", "sig", "warp", "frequency", "edge-case")
     worker_bytes = 1 << 30
+    size_advice = "For your own images, image-size and image-channels set the shape."
 
     def recognises(self, config: Config) -> bool:
         return Path(config.dataset).is_absolute() and Path(config.dataset).is_dir()
@@ -77,12 +81,20 @@ class Images(Task):
     def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
         if config.train_layers or config.dropout:
             raise InputError("train-layers and dropout apply to text models only. Leave them out.")
+        if config.image_channels == 2:
+            raise InputError("image-channels must be 1 for grey or 3 for colour.")
+        if "image-range" in given:
+            Range.parse(config.image_range)
+        elif config.dataset == self.site_dataset:
+            return {"image-range": "auto"}  # until the sites have answered
+        elif self.recognises(config):
+            return {"image-range": _own_range(config.dataset, self.input_shape(config))}
         return {}
 
     def load(self, config: Config) -> Source:
         if config.dataset in self.datasets:
             return standard.load(config.dataset, Path(config.data_dir))
-        return folders.load(Path(config.dataset), config.image_size, config.image_channels)
+        return _own_images(config.dataset, self.input_shape(config), config.image_range)
 
     def class_names(self, config: Config) -> tuple[str, ...]:
         if config.dataset in self.datasets:
@@ -92,15 +104,36 @@ class Images(Task):
     def data_files(self, config: Config) -> Mapping[str, Path]:
         if not self.recognises(config):
             return {}
-        train, test = folders.list_images(Path(config.dataset))
-        return {path.relative_to(config.dataset).as_posix(): path for _, path in train + test}
+        paths = list_images(Path(config.dataset)).paths
+        return {path.relative_to(config.dataset).as_posix(): path for path in paths}
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
-        train, test = folders.list_images(Path(site.data))
-        return labels.in_order(label for label, _ in train + test)
+        return list_images(Path(site.data), partial=True).classes
+
+    def site_facts(self, site: Site) -> Mapping[str, str]:
+        own = folders.suited_range(list_images(Path(site.data), partial=True))
+        return {"image-range": str(own)} if own else {}
+
+    def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
+        if config.image_range != "auto":
+            return {}
+        claims = []
+        for told in facts:
+            with suppress(InputError):
+                claims.append(Range.parse(told.get("image-range")))
+        return {"image-range": str(folders.agreed_range(claims))}
 
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
-        return folders.load(Path(site.data), size=shape[-1], channels=shape[0])
+        listing = list_images(Path(site.data), partial=True)
+        scale = Range() if config.image_range == "auto" else Range.parse(config.image_range)
+        source = folders.load(listing, shape[-1], shape[0], scale)
+        if own := folders.suited_range(listing):
+            washed_out = own.white > scale.white and np.mean(source.inputs == 255) > 0.5
+            if washed_out or own.white <= scale.black or 8 * own.levels < scale.levels:
+                raise UnusableDataError(
+                    f"this site's images need image-range={own}, and the run has {scale}"
+                )
+        return source
 
     def input_shape(self, config: Config) -> Shape:
         return config.image_channels, config.image_size, config.image_size
@@ -131,3 +164,16 @@ class Images(Task):
     def is_proven(self, config: Config) -> bool:
         # Without padding, cnn-fashion needs a certain size.
         return config.model in self.models and config.model != "cnn-fashion"
+
+
+# The runs of a comparison share these.
+@lru_cache(maxsize=2)
+def _own_range(dataset: str, shape: Shape) -> str:
+    listing = list_images(Path(dataset))
+    folders.check_size(listing, shape[-1], shape[0])
+    return str(folders.suited_range(listing) or Range())
+
+
+@lru_cache(maxsize=2)
+def _own_images(dataset: str, shape: Shape, scale: str) -> Source:
+    return folders.load(list_images(Path(dataset)), shape[-1], shape[0], Range.parse(scale))

@@ -11,6 +11,7 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import load_plugin
 from fedthorn.errors import InputError, cause
 from fedthorn.tasks.examples import Shape
+from fedthorn.tasks.images import Images
 from fedthorn.tasks.images.networks import NETWORKS
 from fedthorn.tasks.network import Network
 from fedthorn.tasks.optimizers import Optimizer, Sgd
@@ -43,7 +44,7 @@ class ImageClassifier(Network):
         except Exception as error:  # the user's own code may raise anything
             raise InputError(
                 f"The model '{name}' does not work on images of shape {shape}: {cause(error)} "
-                "For your own images, image-size and image-channels set the shape."
+                f"{Images.size_advice}"
             ) from error
         if outputs != (2, classes):
             raise InputError(

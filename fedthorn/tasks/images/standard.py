@@ -2,14 +2,19 @@
 
 import gzip
 import math
+import shutil
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from http.client import HTTPException
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError, printable
@@ -31,22 +36,27 @@ _FIRST_LABELS = {
     "MNIST": [5, 0, 4, 1, 9, 2, 1, 3, 1, 4],
     "FashionMNIST": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5],
 }
+# Only here is anything ever replaced. A file elsewhere in data-dir may be the user's only copy.
+DOWNLOADS = "fedthorn-downloads"
+_FAULTS = (OSError, EOFError, LookupError, ValueError, TypeError, RuntimeError, zlib.error)
+
+
+@dataclass(frozen=True)
+class _Standard:
+    """`read` gives the train and test split that lie right in a folder, or nothing."""
+
+    read: Callable[[Path], list[Examples]]
+    download: Callable[[Path], object]
+    places: tuple[str, ...]
+
+
+class _OtherDatasetError(InputError):
+    pass
 
 
 @lru_cache(maxsize=2)
 def load(dataset: str, folder: Path) -> Source:
-    try:
-        train, *test = LOADERS[dataset](folder)
-    except InputError:
-        raise
-    except (OSError, EOFError, KeyError, ValueError, RuntimeError, zlib.error) as error:
-        raise InputError(
-            f"Cannot read {dataset} from {folder}, nor download it there: "
-            f"{printable(error)}. Point data-dir at a folder that holds its files."
-        ) from error
-    for part in (train, *test):
-        if len(part.inputs) != len(part.labels) or not np.isin(part.labels, range(10)).all():
-            raise InputError(f"The images and labels of {dataset} in {folder} do not match.")
+    train, *test = _digits() if dataset == "digits" else _found_or_downloaded(dataset, folder)
     return Source(
         np.concatenate([part.inputs for part in (train, *test)]),
         np.concatenate([part.labels for part in (train, *test)]).astype(np.int64),
@@ -55,7 +65,45 @@ def load(dataset: str, folder: Path) -> Source:
     )
 
 
-def _digits(folder: Path) -> list[Examples]:
+def _found_or_downloaded(dataset: str, folder: Path) -> list[Examples]:
+    standard, ours, damage = _STANDARDS[dataset], folder / DOWNLOADS / dataset, list[str]()
+    if splits := _first_sound(standard, folder, damage) or _first_sound(standard, ours, []):
+        return splits
+    try:
+        ours.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(ours.with_suffix(".lock")):
+            if splits := _first_sound(standard, ours, []):  # another process was quicker
+                return splits
+            shutil.rmtree(ours, ignore_errors=True)
+            standard.download(ours)
+            if splits := _first_sound(standard, ours, damage):
+                return splits
+            raise ValueError("the download is damaged")
+    except (*_FAULTS, HTTPException) as error:
+        raise InputError(
+            f"Cannot read {dataset} from {folder}, nor download it there: {printable(error)}. "
+            f"{''.join(damage)}Point data-dir at a folder that holds its files."
+        ) from error
+
+
+def _first_sound(standard: _Standard, folder: Path, damage: list[str]) -> list[Examples]:
+    for place in (folder / name for name in standard.places):
+        try:
+            splits = standard.read(place)
+            for part in splits:
+                if len(part.inputs) != len(part) or not np.isin(part.labels, range(10)).all():
+                    raise ValueError("the images and labels do not match")
+        except _OtherDatasetError:
+            raise
+        except _FAULTS as error:
+            damage.append(f"The files in {place} are damaged: {printable(error)}. ")
+        else:
+            if splits:
+                return splits
+    return []
+
+
+def _digits() -> list[Examples]:
     # scikit-learn's own file, without the seconds that importing the library takes.
     path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = np.loadtxt(str(path), delimiter=",")
@@ -66,14 +114,12 @@ def _digits(folder: Path) -> list[Examples]:
 def _idx_set(torchvision_name: str, folder: Path) -> list[Examples]:
     parts = ("images-idx3-ubyte", "labels-idx1-ubyte")
     names = [f"{split}-{part}" for split in ("train", "t10k") for part in parts]
-    short_name = "mnist" if torchvision_name == "MNIST" else "fashion-mnist"
-    places = [folder / torchvision_name / "raw", folder / short_name, folder]
-    if not _find(names, places):
-        _torchvision(torchvision_name)(folder, download=True)
-    train_images, train_labels, test_images, test_labels = map(_read_idx, _find(names, places))
+    if not (files := _find(names, folder)):
+        return []
+    train_images, train_labels, test_images, test_labels = map(_read_idx, files)
     for other, first_labels in _FIRST_LABELS.items():
         if other != torchvision_name and train_labels[:10].tolist() == first_labels:
-            raise InputError(f"The files in {folder} are {other}, not {torchvision_name}.")
+            raise _OtherDatasetError(f"The files in {folder} are {other}, not {torchvision_name}.")
     return [
         Examples(train_images[:, None], train_labels),
         Examples(test_images[:, None], test_labels),
@@ -87,19 +133,15 @@ def _read_idx(path: Path) -> NDArray[Any]:
         values = np.frombuffer(data, np.uint8, offset=4 + 4 * len(shape))
         if values.size == math.prod(shape):
             return values.reshape(shape)
-    raise InputError(f"{path} is cut short or is not an IDX file. Fetch it again.")
+    raise ValueError(f"{path.name} is cut short or is not an IDX file")
 
 
 def _svhn(folder: Path) -> list[Examples]:
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
 
-    names, places = ["train_32x32.mat", "test_32x32.mat"], [folder / "svhn", folder]
-    if not _find(names, places):
-        for split in ("train", "test"):
-            _torchvision("SVHN")(folder, split=split, download=True)
     try:
-        tables = [loadmat(path) for path in _find(names, places)]
+        tables = [loadmat(path) for path in _find(["train_32x32.mat", "test_32x32.mat"], folder)]
     except MatReadError as error:
         raise ValueError(error) from error
     # The files give the digit 0 the label 10.
@@ -108,23 +150,42 @@ def _svhn(folder: Path) -> list[Examples]:
 
 def _cifar10(folder: Path) -> list[Examples]:
     names = [*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]
-    if files := _find(names, [folder / "cifar-10-batches-bin", folder]):
+    if files := _find(names, folder):
         batches = [np.fromfile(path, np.uint8).reshape(-1, 3073) for path in files]
+        if len(set(map(len, batches[:-1]))) > 1 or not all(map(len, batches)):
+            raise ValueError("a batch is cut short")
         splits = np.concatenate(batches[:-1]), batches[-1]
         return [Examples(s[:, 1:].reshape(-1, 3, 32, 32), s[:, 0].astype(np.int64)) for s in splits]
-    # torchvision opens these pickles only if their checksums are the published ones.
-    sets = [_torchvision("CIFAR10")(folder, train=train, download=True) for train in (True, False)]
+    if (folder / "cifar-10-batches-py").is_dir():
+        return _cifar10_pickles(folder)
+    return []
+
+
+def _cifar10_pickles(folder: Path) -> list[Examples]:
+    # torchvision opens these only if their checksums are the published ones.
+    sets = [_torchvision("CIFAR10")(folder, train=train) for train in (True, False)]
     return [Examples(s.data.transpose(0, 3, 1, 2), np.array(s.targets)) for s in sets]
 
 
-def _find(names: Sequence[str], places: Sequence[Path]) -> list[Path]:
-    """The files, gzipped or not, from the first place that has them all."""
-    for place in places:
-        spellings = [(place / name, place / f"{name}.gz") for name in names]
-        found = [plain if plain.is_file() else gzipped for plain, gzipped in spellings]
-        if all(path.is_file() for path in found):
-            return found
-    return []
+def _download_cifar10(ours: Path) -> None:
+    """The user may have brought the archive, which torchvision checks before it fetches one."""
+    maker = _torchvision("CIFAR10")
+    ours.mkdir()
+    with suppress(FileNotFoundError):
+        shutil.copyfile(ours.parent.parent / maker.filename, ours / maker.filename)
+    maker(ours, download=True)
+
+
+def _download(name: str, splits: Sequence[dict[str, str]], ours: Path) -> None:
+    for split in splits:
+        _torchvision(name)(ours, download=True, **split)
+
+
+def _find(names: Sequence[str], folder: Path) -> list[Path]:
+    """The files, gzipped or not, if they are all there."""
+    spellings = [(folder / name, folder / f"{name}.gz") for name in names]
+    found = [plain if plain.is_file() else gzipped for plain, gzipped in spellings]
+    return found if all(path.is_file() for path in found) else []
 
 
 def _torchvision(name: str) -> Any:
@@ -133,10 +194,16 @@ def _torchvision(name: str) -> Any:
     return getattr(datasets, name)
 
 
-LOADERS: dict[str, Callable[[Path], list[Examples]]] = {
-    "digits": _digits,
-    "mnist": partial(_idx_set, "MNIST"),
-    "fashion-mnist": partial(_idx_set, "FashionMNIST"),
-    "svhn": _svhn,
-    "cifar10": _cifar10,
+def _idx_standard(name: str, short_name: str) -> _Standard:
+    places = f"{name}/raw", short_name, ""
+    return _Standard(partial(_idx_set, name), partial(_download, name, [{}]), places)
+
+
+_STANDARDS = {
+    "mnist": _idx_standard("MNIST", "mnist"),
+    "fashion-mnist": _idx_standard("FashionMNIST", "fashion-mnist"),
+    "svhn": _Standard(
+        _svhn, partial(_download, "SVHN", [{"split": "train"}, {"split": "test"}]), ("svhn", "")
+    ),
+    "cifar10": _Standard(_cifar10, _download_cifar10, ("cifar-10-batches-bin", "")),
 }

@@ -39,6 +39,7 @@ class Text(Task):
     models = _MODELS
     triggers = ("word", "sentence", "word-pair", "edge-case")
     worker_bytes = 3 << 30
+    size_advice = "If that is too many tokens for it, lower max-tokens."
 
     def recognises(self, config: Config) -> bool:
         return True  # reading it says what is wrong with a file that is no table

@@ -1,0 +1,47 @@
+"""A real training step before a run starts, so that a model that cannot train says why."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+
+from fedthorn.config.schema import Config
+from fedthorn.errors import InputError, cause
+from fedthorn.tasks.catalog import task_of
+from fedthorn.tasks.examples import Examples, Shape
+from fedthorn.tasks.learner import learner_for
+
+_DECIDING_KEYS = ("model", "plugin_dir", "train_layers", "dropout", "device", "precision")
+_passed: set[Hashable] = set()
+
+
+def try_training(config: Config, shape: Shape, classes: int) -> None:
+    """Once for each model, however many runs of a comparison share it."""
+    case = (shape, classes, *(getattr(config, key) for key in _DECIDING_KEYS))
+    if case in _passed:
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a pool of threads would not survive if this process is forked
+    try:
+        _step(config, shape, classes)
+    except InputError:
+        raise
+    except Exception as error:  # a model may raise anything
+        raise InputError(
+            f"The model '{config.model}' cannot train on {task_of(config).name} of shape {shape}: "
+            f"{cause(error)} {task_of(config).size_advice}"
+        ) from error
+    finally:
+        torch.set_num_threads(threads)
+    _passed.add(case)
+
+
+def _step(config: Config, shape: Shape, classes: int) -> None:
+    learner = learner_for(config, shape, classes)
+    data = Examples(task_of(config).trial_inputs(config, shape), np.array([0, classes - 1]))
+    try:
+        if not np.isfinite(learner.train(data, seed=0, steps=1)):
+            raise ArithmeticError("its first loss is not a finite number")
+        learner.logits(data)
+    finally:
+        learner.load(learner.initial)

@@ -6,8 +6,10 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
 from fedthorn.errors import InputError
-from fedthorn.tasks.catalog import AT_SITES, is_path
+from fedthorn.tasks import labels
+from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
 from fedthorn.tasks.data import Data, prepare, prepare_test_set, root_set_size, split_rows
+from fedthorn.tasks.examples import Shape
 
 
 def preflight(config: Config, *, deployed: bool = False) -> None:
@@ -15,29 +17,41 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
     if detector:
         detector.check_can_gate()
     if config.device.startswith("cuda"):
-        from fedthorn.tasks.devices import choose_device
+        from fedthorn.tasks.devices import usable_gpus
 
-        choose_device(config.device)
+        usable_gpus(config.device)
+    task = task_of(config)
     if deployed and config.dataset in AT_SITES:
         if root_set_size(config):
             raise InputError("This defense trains on the server's data. Name that as the dataset.")
+        # A user's factory may fix its number of classes, which only the sites know.
+        if not task.is_proven(config) and not is_plugin(config.model):
+            _try_model(config, task.input_shape(config), classes=2)
         return
     is_test_set = deployed and is_path(config.dataset)
     if not is_test_set and config.clients > (examples := len(split_rows(config).train)):
         raise InputError(
             f"{config.clients} clients cannot share {examples} training examples. Use fewer."
         )
+    if is_test_set:
+        labels.check_shareable(config.dataset, task.class_names(config))
     load = prepare_test_set if is_test_set else prepare
     if make_attack(config.attack).has_trigger:
         _check_probe(load(config))
-    # Building a model takes seconds, and the usual ones fit all data of their kind.
-    unusual = is_plugin(config.model) or config.model == "cnn-fashion" or config.train_layers
-    if unusual or (detector and not detector.names_nodes):
+    # Building a model takes seconds, which those that fit all data of their kind can spare.
+    if not task.is_proven(config):
+        data = load(config)
+        _try_model(config, data.everything.inputs.shape[1:], len(data.classes))
+    if detector and not detector.names_nodes:
         from fedthorn.tasks.learner import make_learner
 
-        learner = make_learner(config, load(config))
-        if detector:
-            detector.check_fits(learner.layout)
+        detector.check_fits(make_learner(config, load(config)).layout)
+
+
+def _try_model(config: Config, shape: Shape, classes: int) -> None:
+    from fedthorn.tasks.trial import try_training
+
+    try_training(config, shape, classes)
 
 
 def _check_probe(data: Data) -> None:

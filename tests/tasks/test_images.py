@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import pickle
+import shutil
 import struct
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -59,26 +60,62 @@ def test_idx_files_are_read_where_they_lie(tmp_path, dataset, inside, zipped):
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.fixture
-def mirror(tmp_path):
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "mirror")
+@pytest.fixture(autouse=True)
+def mirror(tmp_path_factory, monkeypatch):
+    """Every download goes to a folder on this machine. Calling this publishes what is in it."""
+    folder = tmp_path_factory.mktemp("mirror")
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+
+    def md5(name):
+        path = folder / name
+        return hashlib.md5(path.read_bytes() if path.exists() else b"").hexdigest()
+
+    def publish():
+        images.load.cache_clear()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        for maker in (datasets.MNIST, datasets.FashionMNIST):
+            monkeypatch.setattr(maker, "mirrors", [url])
+            monkeypatch.setattr(maker, "resources", [(n, md5(n)) for n, _ in maker.resources])
+        for split, (_, name, _) in datasets.SVHN.split_list.items():
+            monkeypatch.setitem(datasets.SVHN.split_list, split, [url + name, name, md5(name)])
+        monkeypatch.setattr(datasets.CIFAR10, "url", url + datasets.CIFAR10.filename)
+        monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", md5(datasets.CIFAR10.filename))
+
     with HTTPServer(("127.0.0.1", 0), handler) as server:
-        Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        publish()
+        publish.folder = folder
+        yield publish
         server.shutdown()
 
 
-def test_a_missing_set_is_downloaded_by_torchvision(tmp_path, monkeypatch, mirror):
-    write_idx(tmp_path / "mirror")
-    files = [
-        (f.name, hashlib.md5(f.read_bytes()).hexdigest()) for f in (tmp_path / "mirror").iterdir()
-    ]
-    monkeypatch.setattr(datasets.MNIST, "mirrors", [mirror])
-    monkeypatch.setattr(datasets.MNIST, "resources", files)
-    assert_loaded(images.load("mnist", tmp_path / "data"), GREY)
-    (tmp_path / "mirror" / files[0][0]).unlink()
+def cut_all(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    for path in files:
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    return {path: path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("dataset", ["mnist", "fashion-mnist", "svhn", "cifar10"])
+def test_a_cut_download_is_fetched_again_and_no_other_file_is_touched(
+    tmp_path, monkeypatch, mirror, dataset
+):
+    write = {"svhn": write_svhn, "cifar10": partial(write_cifar10, monkeypatch=monkeypatch)}
+    for folder in (mirror.folder, tmp_path):
+        write.get(dataset, write_idx)(folder)
+    own, expected = cut_all(tmp_path), COLOUR if dataset in write else GREY
+    mirror()
+    assert_loaded(images.load(dataset, tmp_path), expected)
+    cut_all(tmp_path / images.DOWNLOADS)
+    mirror()
+    assert_loaded(images.load(dataset, tmp_path), expected)
+    assert {path: path.read_bytes() for path in own} == own
+
+    shutil.rmtree(mirror.folder)
+    mirror()
+    assert_loaded(images.load(dataset, tmp_path), expected)
     with pytest.raises(InputError, match="Point data-dir"):
-        images.load("mnist", tmp_path / "other")
+        images.load(dataset, tmp_path / "other")
 
 
 def test_fashion_files_are_not_taken_for_mnist(tmp_path):
@@ -96,13 +133,17 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, zipped):
         images.load("mnist", tmp_path)
 
 
-def test_svhn(tmp_path):
+def write_svhn(folder):
     for split, rows in (("train", slice(50)), ("test", slice(50, 60))):
         table = {
             "X": COLOUR[rows].transpose(2, 3, 1, 0),
             "y": np.where(LABELS, LABELS, 10)[rows, None],
         }
-        scipy.io.savemat(tmp_path / f"{split}_32x32.mat", table)
+        scipy.io.savemat(folder / f"{split}_32x32.mat", table)
+
+
+def test_svhn(tmp_path):
+    write_svhn(tmp_path)
     assert_loaded(images.load("svhn", tmp_path), COLOUR)
 
 
@@ -116,8 +157,8 @@ def test_cifar10_binary(tmp_path):
     assert_loaded(images.load("cifar10", tmp_path), COLOUR)
 
 
-def test_cifar10_through_torchvision(tmp_path, monkeypatch):
-    folder = tmp_path / "cifar-10-batches-py"
+def write_cifar10(parent, monkeypatch):
+    folder = parent / "cifar-10-batches-py"
     folder.mkdir()
 
     def saved(name, content):
@@ -131,4 +172,14 @@ def test_cifar10_through_torchvision(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.CIFAR10, "train_list", files[:5])
     monkeypatch.setattr(datasets.CIFAR10, "test_list", files[5:])
     monkeypatch.setitem(datasets.CIFAR10.meta, "md5", saved("batches.meta", {"label_names": []})[1])
+    shutil.make_archive(parent / "cifar-10-python", "gztar", parent, folder.name)
+
+
+@pytest.mark.parametrize("unpacked", [True, False])
+def test_cifar10_through_torchvision(tmp_path, monkeypatch, unpacked):
+    write_cifar10(tmp_path, monkeypatch)
+    archive = (tmp_path / datasets.CIFAR10.filename).read_bytes()
+    monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", hashlib.md5(archive).hexdigest())
+    if not unpacked:
+        shutil.rmtree(tmp_path / "cifar-10-batches-py")
     assert_loaded(images.load("cifar10", tmp_path), COLOUR)

@@ -1,5 +1,6 @@
 """Finding the files that are images, whether or not they can be read."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,16 +8,16 @@ from fedthorn.errors import InputError
 from fedthorn.tasks.images.pixels import is_readable
 
 MAX_DEPTH = 32
-_IMAGES = frozenset(
-    "apng avif bmp dib gif j2k jfif jp2 jpe jpeg jpg jpx mpo pbm pcx pgm pjp pjpeg png pnm ppm qoi "
-    "tga tif tiff webp "
-    # These are found only to be refused by name.
-    "arw cr2 cr3 czi dcm dds dicom dng emf eps exr fit fits hdr heic heif hif ico jxl jxr mha nd2 "
-    "ndpi nef nii nrrd orf pfm psd raf raw rw2 svg svs wmf xbm xcf xpm".split()
+_READ = "a?png|avif|bmp|dib|gif|j2k|jfif|jp[2egx]|p?jpeg|pjp|mpo|p[bgnp]m|pcx|qoi|tga|tiff?|webp"
+_REFUSED_BY_NAME = (
+    "arw|cr[23]|czi|dcm|dds|dicom|dng|[ew]mf|eps|exr|fits?|hdr|hei[cf]|hif|ico|jx[lr]|mha|nd2|ndpi"
+    "|nef|nii|nrrd|orf|pfm|psd|ra[fw]|rw2|sv[gs]|x[bp]m|xcf"
 )
-_OTHERS = frozenset(
-    "7z cache ckpt csv db doc docx gz ini json lnk md ods odt parquet pdf pkl pptx pt pth pyc rar "
-    "safetensors tar tgz txt xls xlsx xml zip".split()
+_IMAGE = re.compile(rf".*\.({_READ}|{_REFUSED_BY_NAME})(\.gz)?", re.IGNORECASE | re.DOTALL)
+_OTHER = re.compile(
+    r"\.(7z|cache|ckpt|csv|db|docx?|gz|ini|json|lnk|md|od[st]|parquet|pdf|pkl|pptx|pth?|pyc|rar"
+    r"|safetensors|tar|tgz|txt|xlsx?|xml|zip)",
+    re.IGNORECASE,
 )
 
 
@@ -62,10 +63,9 @@ def _is_stray(name: str) -> bool:
 
 def _is_image(path: Path) -> bool | None:
     """None for a binary file of an unknown kind."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix[1:]
-    if suffix in _IMAGES:
+    if _IMAGE.fullmatch(path.name):
         return True
-    if path.suffix[1:].lower() in _OTHERS or (path.exists() and not path.is_file()):
+    if _OTHER.fullmatch(path.suffix) or (path.exists() and not path.is_file()):
         return False
     with path.open("rb") as file:
         start = file.read(1024)

@@ -1,7 +1,6 @@
 """The user's own images: a folder with one folder for each class."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np

@@ -102,6 +102,8 @@ class _UnknownFormatError(InputError):
 @contextmanager
 def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     formats = [*_installed(), *filter(None, [_FORMATS_WITHOUT_SIGNATURE.get(path.suffix.lower())])]
+    if not path.is_file():
+        raise InputError(f"The image {path} is a broken link, or no file. Remove or replace it.")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:

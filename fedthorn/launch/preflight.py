@@ -1,14 +1,13 @@
 """The slower checks, which load the data and build the model, still before anything starts."""
 
-from fedthorn.attacks import make_attack
-from fedthorn.attacks.roles import scenario_of
+from fedthorn.attacks.scenarios import check_probe, measures_success
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
 from fedthorn.errors import InputError
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
-from fedthorn.tasks.data import Data, prepare, prepare_test_set, root_set_size, split_rows
+from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
 from fedthorn.tasks.examples import Shape
 
 
@@ -36,8 +35,8 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
     if is_test_set:
         labels.check_shareable(config.dataset, task.class_names(config))
     load = prepare_test_set if is_test_set else prepare
-    if make_attack(config.attack).has_trigger:
-        _check_probe(load(config))
+    if measures_success(config):
+        check_probe(config, load(config))
     # Building a model takes seconds, which those that fit all data of their kind can spare.
     if not task.is_proven(config):
         data = load(config)
@@ -52,13 +51,3 @@ def _try_model(config: Config, shape: Shape, classes: int) -> None:
     from fedthorn.tasks.trial import try_training
 
     try_training(config, shape, classes)
-
-
-def _check_probe(data: Data) -> None:
-    config = data.config
-    probe = make_attack(config.attack).probe(data.test, scenario_of(config, data))
-    if probe is not None and not len(probe):
-        raise InputError(
-            f"The test set has no example of source-class {config.source_class}, so attack "
-            "success cannot be measured. Raise test-samples or test-fraction."
-        )

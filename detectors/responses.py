@@ -6,9 +6,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedthorn.config.specs import build
-from fedthorn.strategies.core.defense import Defense
-from fedthorn.strategies.defenses import DEFENSES, make_defense
+from fedthorn.config.specs import build, chain
+from fedthorn.strategies.chains import DefenseLike, make_defense
+from fedthorn.strategies.core.pipeline import Pipeline
+from fedthorn.strategies.defenses import DEFENSES
+from fedthorn.strategies.stages import STAGES
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Log:
     """Record the alarm, and change nothing."""
 
 
-Response = Exclude | Damp | Skip | Log | Defense
+Response = Exclude | Damp | Skip | Log | Pipeline
 
 RESPONSES: dict[str, Callable[..., Response]] = {
     "exclude": Exclude,
@@ -43,8 +45,11 @@ RESPONSES: dict[str, Callable[..., Response]] = {
 }
 
 
-def make_response(response: str | Response) -> Response:
-    made = (
-        build("on-alarm", response, RESPONSES | DEFENSES) if isinstance(response, str) else response
-    )
-    return made if isinstance(made, Exclude | Damp | Skip | Log) else make_defense(made)
+def make_response(response: DefenseLike | Response) -> Response:
+    if isinstance(response, Exclude | Damp | Skip | Log):
+        return response
+    if isinstance(response, str) and len(specs := chain(response)) == 1:
+        made = build("on-alarm", specs[0], RESPONSES | DEFENSES | STAGES)
+        if isinstance(made, Exclude | Damp | Skip | Log):
+            return made
+    return make_defense(response)

@@ -12,6 +12,7 @@ from fedthorn.detectors.storage import Detector
 from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import GateReport
+from fedthorn.strategies.stages.cap import Cap
 
 
 def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateReport, State]:
@@ -27,7 +28,7 @@ def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateR
 
     node_scores: dict[str, float] = {}
     if detector.names_nodes:
-        rows, evidence = peer.features(Sketch.of(updates), evidence)
+        rows, evidence = peer.features(Sketch.of(updates.moved()), evidence)
         scores = detector.scores(rows[:, [peer.NAMES.index(name) for name in detector.names]])
         evidence = dict(evidence)
         for client, own in zip(updates.ids, scores.tolist(), strict=True):
@@ -36,7 +37,7 @@ def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateR
             node_scores[client] = float(standing.score)
         score = max(node_scores.values())
     else:
-        statistics = layer_statistics(updates)
+        statistics = layer_statistics(Cap().apply(updates))
         score = float(detector.scores(np.array([[statistics[n] for n in detector.names]]))[0])
     reason = f"The gate's score of {score:.3f} is {'above' if score > threshold else 'within'}"
     reason += f" its threshold of {threshold:.3f}."

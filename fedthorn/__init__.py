@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from fedthorn.strategies.conformance import check_defense as check_defense
     from fedthorn.strategies.core.defense import Outcome as Outcome
     from fedthorn.strategies.core.defense import Round as Round
+    from fedthorn.strategies.core.stage import Effect as Effect
     from fedthorn.strategies.core.updates import Updates as Updates
     from fedthorn.strategies.core.verdicts import RoundReport as RoundReport
     from fedthorn.strategies.core.verdicts import Status as Status
     from fedthorn.strategies.core.verdicts import Verdict as Verdict
+    from fedthorn.strategies.flower.defended import Defended as Defended
     from fedthorn.strategies.flower.robust import FedDLAD as FedDLAD
     from fedthorn.strategies.flower.robust import RobustStrategy as RobustStrategy
     from fedthorn.strategies.flower.robust import Thorn as Thorn
@@ -34,6 +36,8 @@ _HOMES = {
     "AnomalyGate": "detectors.gate",
     "Attack": "attacks.attack",
     "AttackContext": "attacks.attack",
+    "Defended": "strategies.flower.defended",
+    "Effect": "strategies.core.stage",
     "Examples": "tasks.examples",
     "FedDLAD": "strategies.flower.robust",
     "InputError": "errors",

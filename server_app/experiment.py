@@ -15,7 +15,6 @@ from fedthorn.config import plugins
 from fedthorn.config.schema import Config
 from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.detectors.features.statistics import layer_statistics
-from fedthorn.detectors.gate import AnomalyGate
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch.sources import code_digest
 from fedthorn.runs.checkpoints import Checkpoint
@@ -24,10 +23,10 @@ from fedthorn.runs.recorder import Recorder
 from fedthorn.server_app.engines.clients import Clients
 from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.server_app.strategy import ScheduledStrategy
-from fedthorn.strategies.aggregation import kept
 from fedthorn.strategies.core.validation import Intake
-from fedthorn.strategies.core.verdicts import RoundReport, Verdict
+from fedthorn.strategies.core.verdicts import Verdict
 from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.strategies.stages.cap import Cap
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.evaluation import UNMEASURED, Evaluator
 from fedthorn.tasks.learner import make_learner
@@ -63,15 +62,11 @@ class _Experiment:
         self.evaluator = Evaluator(self.learner, data.test, probe, config.source_class)
 
         self.defended = ScheduledStrategy(config, self.clients, self.learner)
-        self.gate = None
-        if config.gate != "off":
-            self.gate = AnomalyGate(self.defended, config.gate, on_alarm=config.on_alarm)
+        self.defended.review = self._review
         self.model, self.missed_quorums = self.learner.initial, 0
         if checkpoint:
             self.model = dict(checkpoint.parts["model"])
-            self.defended.state = checkpoint.parts["defense"]
-            if self.gate:
-                self.gate.state = checkpoint.parts["gate"]
+            self.defended.restore(checkpoint.parts)
 
     def run(self) -> None:
         self.learner.load(self.model)
@@ -88,24 +83,27 @@ class _Experiment:
         self.recorder.finish()
 
     def _train(self, number: int) -> Record:
-        strategy, arrays = self.gate or self.defended, encode(self.model)
+        strategy, arrays = self.defended, encode(self.model)
         messages = list(strategy.configure_train(number, arrays, ConfigRecord(), self.grid))
         sent = time.perf_counter()
         replies = self.clients.exchange(messages)
         timing = {"training_seconds": round(time.perf_counter() - sent, 3)}
 
-        intake, by_client = strategy.receive(replies)
-        if missed := self._missed_quorum(number, intake):
-            return missed.to_dict() | timing
-        updates = intake.with_capped_counts().updates
-        if self.config.save_sketches:
-            Sketch.of(updates).save(self.folder.sketch_file(number), layer_statistics(updates))
-        self.defended.counts = updates.counts.tolist()
-        merged, _ = strategy.conclude(number, intake, by_client)
+        merged, _ = strategy.aggregate_train(number, replies)
         self.model = dict(decode(merged or arrays))
         return strategy.reports.pop().to_dict() | timing
 
-    def _missed_quorum(self, number: int, intake: Intake) -> RoundReport | None:
+    def _review(self, number: int, intake: Intake) -> str | None:
+        if missed := self._missed_quorum(number, intake):
+            return missed
+        updates = Cap().apply(intake.updates)
+        if self.config.save_sketches:
+            sketch = Sketch.of(updates.moved())
+            sketch.save(self.folder.sketch_file(number), layer_statistics(updates))
+        self.defended.counts = updates.counts.tolist()
+        return None
+
+    def _missed_quorum(self, number: int, intake: Intake) -> str | None:
         """A handful of replies could all be attackers', so they never move the model."""
         valid, asked = len(intake.updates), len(intake.updates) + len(intake.refused)
         if valid >= self.config.quorum * asked:
@@ -119,9 +117,7 @@ class _Experiment:
                 f"Round {number} had {why}. {_commonest_fault(intake.refused)} "
                 "The last good model is kept."
             )
-        report = kept(intake, number, {}, f"there were {why}").report
-        log.warning("%s", report)
-        return report
+        return f"there were {why}"
 
     def _evaluate(self, number: int) -> tuple[Record, list[str]]:
         self.learner.load(self.model)
@@ -141,8 +137,7 @@ class _Experiment:
         return figures, notes
 
     def _save(self, number: int, record: Record) -> None:
-        parts = {"model": self.model, "defense": self.defended.state}
-        parts["gate"] = self.gate.state if self.gate else {}
+        parts = {"model": self.model, **self.defended.snapshot()}
         self._note_facts()
         checkpoint = Checkpoint(number, parts, self.clients.memory())
         self.recorder.add(record, checkpoint, self.learner.arrays(whole=True))

@@ -6,22 +6,27 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.config.schema import Config
+from fedthorn.detectors.stage import Gate
 from fedthorn.server_app.engines.clients import Clients
+from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.layout import Model
-from fedthorn.strategies.flower.robust import RobustStrategy
+from fedthorn.strategies.flower.defended import Defended
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.learner import Learner
 
 
-class ScheduledStrategy(RobustStrategy):
+class ScheduledStrategy(Defended):
     def __init__(self, config: Config, clients: Clients, learner: Learner) -> None:
         super().__init__(
+            make_strategy(config.strategy).make(),
             config.defense,
             seed=clients.seed,
             buffers=[name for name in learner.sent if name not in learner.trainable],
             server_update=self._train_on_root_set,
         )
+        if config.gate != "off":
+            self.guard(Gate.of(config.gate, config.on_alarm))
         self.config, self.clients, self.learner = config, clients, learner
         self.round = 0
         self.counts: Sequence[float] = ()

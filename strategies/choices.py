@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import Field
-
-from fedthorn.config.specs import Positive, build
+from fedthorn.config.specs import Decay, Positive, build
 from fedthorn.errors import InputError
 
 if TYPE_CHECKING:
     from flwr.serverapp.strategy import Strategy
 
-Decay = Annotated[float, Field(ge=0, lt=1)]
 
 _FLOWERS_NAMES = {
     "rate": "server_learning_rate",

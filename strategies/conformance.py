@@ -7,24 +7,31 @@ import numpy as np
 import safetensors.numpy
 
 from fedthorn.errors import InputError
-from fedthorn.strategies.aggregation import Aggregate, defend
-from fedthorn.strategies.core.defense import Defense, State, check_replies
+from fedthorn.strategies.chains import DefenseLike, make_defense, parts_of
+from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.strategies.core.pipeline import Aggregate, Pipeline, defend
+from fedthorn.strategies.core.stage import Stage, is_stage
 from fedthorn.strategies.core.validation import Submission, admit
-from fedthorn.strategies.defenses import make_defense
+from fedthorn.strategies.defenses.fedavg import FedAvg
 
 _SHAPES = {"conv.weight": (4, 1, 3, 3), "conv.bias": (4,), "out.weight": (3, 16), "out.bias": (3,)}
 _CLIENTS = 13
 
 
-def check_defense(defense: str | Defense) -> None:
-    """Raise AssertionError, naming the broken rule, unless the defense behaves.
+def check_defense(defense: DefenseLike | Stage) -> None:
+    """Raise AssertionError, naming the broken rule, unless the defense or stage behaves.
 
     It must give the same result for the same seed, for any block size and for any client order,
     leave its inputs alone, keep its memory in a state that survives saving, and return a finite
     step for identical updates, for zero updates, and for one, two and three clients.
+    A stage on its own is tried with the mean.
     """
-    trial = _Trial(make_defense(defense))
+    parts = parts_of(defense)
+    name = "+".join(type(part).__name__ for part in parts)
+    if all(map(is_stage, parts)):
+        parts.insert(sum(hasattr(part, "on_updates") for part in parts), FedAvg())
+    trial = _Trial(make_defense(parts), name)
     first = trial.run(trial.models)
     trial.expect_same(first, trial.run(trial.models), "changes between calls with the same seed")
     for columns in (1, 7):
@@ -49,7 +56,7 @@ def check_defense(defense: str | Defense) -> None:
     trial.run([trial.base] * _CLIENTS, "zero updates")
     for count in (1, 2, 3):
         try:
-            check_replies(trial.defense, count)
+            trial.defense.check(count)
         except InputError:
             continue
         trial.run(trial.models[:count], f"{count} client(s)")
@@ -58,8 +65,8 @@ def check_defense(defense: str | Defense) -> None:
 class _Trial:
     """A small made-up federation."""
 
-    def __init__(self, defense: Defense) -> None:
-        self.defense = defense
+    def __init__(self, defense: Pipeline, name: str) -> None:
+        self.defense, self.name = defense, name
         rng = np.random.default_rng(0)
         self.base = {n: rng.normal(size=shape).astype(np.float32) for n, shape in _SHAPES.items()}
         drift = {name: rng.normal(scale=0.1, size=shape) for name, shape in _SHAPES.items()}
@@ -72,7 +79,7 @@ class _Trial:
         ]
 
     def failure(self, fault: str) -> AssertionError:
-        return AssertionError(f"{type(self.defense).__name__} {fault}.")
+        return AssertionError(f"{self.name} {fault}.")
 
     def run(
         self,
@@ -97,7 +104,7 @@ class _Trial:
         except Exception as error:
             fault = "writes to its inputs" if "read-only" in str(error) else f"fails on {case}"
             raise self.failure(f"{fault}: {type(error).__name__}: {error}") from error
-        if any("not finite" in note for note in result.report.notes):
+        if any("not finite" in note or "NaN" in note for note in result.report.notes):
             raise self.failure(f"returns a step that is not finite for {case}")
         return result
 

@@ -65,7 +65,7 @@ class ThornUnderAttack(RobustStrategy):
 
     def configure_train(self, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
         suspects = grid.get_node_ids()[::5]
-        self.state = {**self.state, **{f"client/{n}": np.array([-18.0, 3.0]) for n in suspects}}
+        self.state = {**self.state, **{f"kurtosis/{n}": np.array([-18.0, 3.0]) for n in suspects}}
         return super().configure_train(server_round, arrays, config, grid)
 
 

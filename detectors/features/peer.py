@@ -10,6 +10,7 @@ import numpy as np
 from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.memory import ClientMemory
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import cosines, fence, outside, ratio
@@ -76,6 +77,8 @@ def _measure(sketch: Sketch, evidence: State) -> tuple[Measures, State]:
             direction = _contrasts(base, sketch.layout.parameters[names[0]])
         else:
             anchor = evidence.get(f"anchor/{part}", base)
+            if anchor.shape != base.shape:  # other layers are being trained now
+                anchor = base
             direction = base - anchor
             anchors[f"anchor/{part}"] = anchor + ANCHOR_RATE * direction
         lengths = np.sqrt(np.diag(gram)) * np.linalg.norm(direction)
@@ -90,14 +93,10 @@ def _measure(sketch: Sketch, evidence: State) -> tuple[Measures, State]:
 
 
 def _pool(now: Measures, ids: tuple[str, ...], evidence: State) -> tuple[Measures, State]:
-    """Each node's weighted mean over its turns. Its memory ends with the sum of the weights."""
-    sums = np.column_stack([*now.values(), np.ones(len(ids))])
-    for row, client in zip(sums, ids, strict=True):
-        row += MEMORY * evidence.get(f"node/{client}", np.zeros(1))
+    """Each node's weighted mean over its turns."""
+    means, memories = ClientMemory("node", MEMORY).add(evidence, ids, np.hstack([*now.values()]))
     ends = np.cumsum([measure.shape[1] for measure in now.values()])
-    means = np.hsplit(sums / sums[:, -1:], ends)[:-1]
-    memories = {f"node/{client}": row.copy() for client, row in zip(ids, sums, strict=True)}
-    return dict(zip(now, means, strict=True)), memories
+    return dict(zip(now, np.hsplit(means, ends[:-1]), strict=True)), memories
 
 
 def _parts(layout: Layout) -> dict[str, list[str]]:

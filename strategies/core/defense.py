@@ -13,6 +13,9 @@ from fedthorn.strategies.numerics.arrays import Vector
 
 State = Mapping[str, NDArray[Any]]
 
+# The fewest replies among which one attacker is a minority.
+MAJORITY = 3
+
 
 @dataclass(frozen=True)
 class Round:
@@ -31,19 +34,24 @@ class Round:
 class Outcome:
     """The step to add to the parameters (None keeps them), and a verdict for each row.
 
-    A `state` of None keeps the state as it was.
+    A `state` of None keeps the state as it was. `notes` go into the round's report, and
+    `protected=False` marks the round as one that the rule could not protect.
     """
 
     delta: Vector | None
     verdicts: Sequence[Verdict]
     state: State | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    protected: bool | None = None
 
 
 class Defense(Protocol):
     """A frozen dataclass of options that turns a round's updates into one step.
 
     It may also define:
+        stages: the stages that it brings. They share its state.
+        protects: False if no number of replies can outvote an attacker.
         min_replies: the fewest replies that can outvote one attacker (default 3).
         root_samples: how many clean examples it needs on the server (default 0).
         check(replies): raises InputError if its options cannot work with so many replies.
@@ -56,7 +64,7 @@ def root_samples(defense: object) -> int:
     return int(getattr(defense, "root_samples", 0))
 
 
-def check_replies(defense: Defense, replies: int) -> None:
+def check_replies(defense: object, replies: int) -> None:
     if check := getattr(defense, "check", None):
         check(replies)
 

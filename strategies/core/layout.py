@@ -15,6 +15,10 @@ Model = Mapping[str, NDArray[Any]]
 
 _VARIANCES = ("*running_var*", "*moving_variance*")
 _STATISTICS = (*_VARIANCES, "*running_mean*", "*moving_mean*", "*num_batches_tracked*")
+# The extremes that PyTorch's observers have seen, which start at infinity.
+_OBSERVED = ("*.min_val", "*.max_val")
+# Squares of larger values, summed over a model and squared again, would overflow float64.
+LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -23,35 +27,37 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    """Parameters are what defenses see. Buffers (counters, BatchNorm statistics) are not."""
+    """Parameters are what defenses see. Buffers (counters, BatchNorm statistics) are not.
+
+    `unbounded` names the buffers that hold infinities, as an attention mask does.
+    """
 
     parameters: Mapping[str, tuple[int, ...]]
     buffers: tuple[str, ...] = ()
     variances: tuple[str, ...] = ()
+    unbounded: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: Model, buffers: Sequence[str] | None = None) -> Self:
         """Recognise buffers by dtype and name, or by the glob patterns in `buffers`."""
-        for name, array in model.items():
-            if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
-                raise InputError(f"The global model's '{name}' must hold finite real numbers.")
+        unbounded = tuple(name for name, array in model.items() if _is_unbounded(name, array))
         if isinstance(buffers, str):
             buffers = [buffers]
         for pattern in buffers or ():
             if not any(matches(name, [pattern]) for name in model):
                 raise InputError(f"The buffers pattern '{pattern}' matches no array of the model.")
         means, variances = _unnamed_statistics(model)
-        patterns = (*_STATISTICS, *means, *variances) if buffers is None else buffers
+        patterns = (*_STATISTICS, *_OBSERVED, *means, *variances) if buffers is None else buffers
         kept_out = tuple(
             name
             for name, array in model.items()
-            if array.dtype.kind != "f" or matches(name, patterns)
+            if array.dtype.kind != "f" or name in unbounded or matches(name, patterns)
         )
         parameters = {name: array.shape for name, array in model.items() if name not in kept_out}
         if not any(model[name].size for name in parameters):
             raise InputError("The global model has no floating-point parameters to aggregate.")
         variance_names = (name for name in kept_out if matches(name, (*_VARIANCES, *variances)))
-        return cls(parameters, kept_out, tuple(variance_names))
+        return cls(parameters, kept_out, tuple(variance_names), unbounded)
 
     @property
     def spans(self) -> dict[str, slice]:
@@ -77,6 +83,16 @@ class Layout:
 
     def flatten(self, model: Model) -> Vector:
         return np.concatenate([np.ravel(model[name]) for name in self.parameters], dtype=float)
+
+
+def _is_unbounded(name: str, array: NDArray[Any]) -> bool:
+    if array.dtype.kind in "biuf":
+        if array.dtype.kind != "f" or not array.size:
+            return False
+        largest = max(-float(array.min()), float(array.max()))
+        if not np.isnan(largest):
+            return largest > LARGEST_VALUE
+    raise InputError(f"The global model's '{name}' must hold finite real numbers, or a mask's inf.")
 
 
 def _unnamed_statistics(model: Model) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.validation import value_range
 from fedthorn.strategies.numerics.arrays import Vector
@@ -19,11 +20,15 @@ def merged_model(updates: Updates, delta: Vector) -> dict[str, NDArray[Any]]:
         if name not in spans:
             model[name] = median_array(updates, name)
             continue
-        model[name] = keep_positive(updates, name, _moved(old, delta[spans[name]]))
+        model[name] = keep_positive(updates, name, moved_array(old, delta[spans[name]]))
     return model
 
 
-def _moved(old: NDArray[Any], step: Vector) -> NDArray[Any]:
+def copied(model: Model) -> dict[str, NDArray[Any]]:
+    return {name: array.copy() for name, array in model.items()}
+
+
+def moved_array(old: NDArray[Any], step: Vector) -> NDArray[Any]:
     before, after, limits = old.reshape(-1), np.empty(old.size, old.dtype), value_range(old.dtype)
     for start in range(0, old.size, CHUNK):
         part = slice(start, start + CHUNK)

@@ -115,6 +115,19 @@ class Updates:
             raise InputError(f"No parameter of the model matches {', '.join(patterns)}.")
         return replace(self, layout=Layout(chosen))
 
+    def moved(self) -> Self:
+        """Without the parameters that nobody changed, such as frozen layers that are sent along.
+
+        Judge clients by this view, so that such arrays make no difference.
+        """
+        shapes = {
+            name: shape
+            for name, shape in self.layout.parameters.items()
+            if any(_differ(model[name], self.base[name]) for model in self.models)
+        }
+        whole = len(shapes) in (0, len(self.layout.parameters))
+        return self if whole else replace(self, layout=Layout(shapes))
+
     def at(self, positions: Mapping[str, Indices]) -> Self:
         """Only these positions in the flattened values of these parameters."""
         shapes = {name: chosen.shape for name, chosen in positions.items()}
@@ -229,6 +242,11 @@ def fixed_positions(size: int, limit: int) -> Indices:
     if size <= limit:
         return np.arange(size)
     return np.sort(np.random.default_rng(size).choice(size, limit, replace=False))
+
+
+def _differ(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    """The first few values nearly always tell."""
+    return bool((one.flat[:64] != other.flat[:64]).any() or (one != other).any())
 
 
 def _summed(parts: Iterator[Any]) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """Validation of what clients sent. A fault costs that client its turn, and nothing else."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,16 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import printable
-from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.strategies.core.layout import LARGEST_VALUE, Layout, Model
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict, client_order
-from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.threads import in_order
 
-COUNT_CAP = 3
 THREADED_SIZE = 500_000  # a smaller model is checked faster than threads can take turns
-# Squares of larger values, summed over a model and squared again, would overflow float64.
-LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 
 class InvalidReplyError(Exception):
@@ -38,14 +35,29 @@ class Submission:
 
 @dataclass(frozen=True)
 class Intake:
-    """The valid replies, in a fixed order, and a verdict for each client without one."""
+    """The valid replies, in a fixed order, and a verdict for each client without one.
+
+    Attributes:
+        unsent: The arrays that most clients do not return, which stay as they are.
+        first: Whether the clients made the model themselves, as none was sent.
+    """
 
     updates: Updates
     refused: tuple[Verdict, ...]
+    unsent: tuple[str, ...] = ()
+    first: bool = False
 
-    def with_capped_counts(self) -> "Intake":
-        counts = capped_counts(self.updates.counts)
-        return replace(self, updates=replace(self.updates, counts=counts))
+
+def receive(
+    base: Model, buffers: Sequence[str] | None, arrivals: Iterable[Submission | Verdict]
+) -> Intake:
+    """Validate a round. If no model was sent, the replies' own median stands in for it."""
+    if base:
+        return admit(base, Layout.of(base, buffers), arrivals)
+    arrivals = list(arrivals)
+    start = _median_start(arrivals)
+    layout = Layout.of(start, buffers) if start else Layout({})
+    return replace(admit(start, layout, arrivals), first=True)
 
 
 def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict]) -> Intake:
@@ -55,11 +67,12 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
         if isinstance(arrival, Verdict):
             return arrival
         try:
-            return valid_count(arrival.count), valid_model(arrival.arrays, base, layout)
+            return valid_count(arrival.count), valid_model(arrival.arrays, base, layout, unsent)
         except InvalidReplyError as fault:
             return Verdict(Status.INVALID, str(fault), client=arrival.client)
 
     ordered = sorted(arrivals, key=lambda arrival: client_order(arrival.client))
+    unsent = _unsent(base, layout, _claimed_models(ordered))
     results = in_order(checked, ordered) if layout.size > THREADED_SIZE else map(checked, ordered)
     ids, counts, models, refused = [], [], [], []
     for arrival, result in zip(ordered, results, strict=True):
@@ -69,8 +82,39 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
         ids.append(arrival.client)
         counts.append(result[0])
         models.append(result[1])
-    updates = Updates(tuple(ids), np.array(counts), layout, read_only(base), tuple(models))
-    return Intake(updates, tuple(refused))
+    claims = np.array(counts, dtype=float)
+    claims.flags.writeable = False
+    updates = Updates(tuple(ids), claims, layout, read_only(base), tuple(models))
+    return Intake(updates, tuple(refused), unsent)
+
+
+def _claimed_models(arrivals: Iterable[Submission | Verdict]) -> list[Mapping[str, Any]]:
+    sent = (arrival.arrays for arrival in arrivals if isinstance(arrival, Submission))
+    return [arrays for arrays in sent if isinstance(arrays, Mapping)]
+
+
+def _unsent(base: Model, layout: Layout, models: Sequence[Mapping[str, Any]]) -> tuple[str, ...]:
+    """What most clients leave out, as when they return only an adapter."""
+    names = tuple(n for n in base if 2 * sum(n not in model for model in models) > len(models))
+    return () if set(names) >= set(layout.parameters) else names
+
+
+def _median_start(arrivals: Sequence[Submission | Verdict]) -> Model:
+    """Each value's median, among the sound replies of the commonest form."""
+
+    def sound(array: object) -> bool:
+        real = isinstance(array, np.ndarray) and array.dtype.kind in "biuf"
+        return real and not np.isnan(np.asarray(array)).any()
+
+    ordered = sorted(arrivals, key=lambda arrival: client_order(arrival.client))
+    models = [m for m in _claimed_models(ordered) if m and all(map(sound, m.values()))]
+    forms = [tuple((name, a.shape, a.dtype) for name, a in model.items()) for model in models]
+    if not forms:
+        return {}
+    commonest = Counter(forms).most_common(1)[0][0]
+    alike = [model for model, form in zip(models, forms, strict=True) if form == commonest]
+    middle = (len(alike) - 1) // 2
+    return {n: np.array(np.sort([m[n] for m in alike], axis=0)[middle]) for n in alike[0]}
 
 
 def finite_number(value: object) -> float | None:
@@ -94,34 +138,35 @@ def valid_count(count: object) -> float:
     return number
 
 
-def capped_counts(counts: Sequence[float] | Vector) -> Vector:
-    """Counts are claims, so none may pass three times the median."""
-    # Of two, the median is halfway to the lie.
-    typical = np.median(counts) if len(counts) > 2 else min(counts, default=0)
-    return np.asarray(np.minimum(counts, COUNT_CAP * typical), dtype=float)
-
-
-def valid_model(arrays: object, base: Model, layout: Layout) -> Model:
+def valid_model(arrays: object, base: Model, layout: Layout, unsent: Sequence[str] = ()) -> Model:
     if not isinstance(arrays, Mapping):
         raise InvalidReplyError("the model is not a mapping of names to arrays")
-    if missing := [name for name in base if name not in arrays]:
+    if missing := [name for name in base if name not in arrays and name not in unsent]:
         raise InvalidReplyError(f"the array '{missing[0]}' is missing")
     if extra := [name for name in arrays if name not in base]:
         raise InvalidReplyError(f"the array '{printable(extra[0], 80)}' is not in the model")
-    model = {name: _valid_array(name, arrays[name], base[name]) for name in base}
+    model = {
+        name: _valid_array(name, arrays[name], old, name in layout.unbounded)
+        if name not in unsent
+        else old
+        for name, old in base.items()
+    }
     for name in layout.variances:
-        if (model[name] < 0).any():
+        # Noise that a privacy wrapper adds after us can make the model's own variance negative.
+        if (model[name] < np.minimum(base[name], 0)).any():
             raise InvalidReplyError(f"the variance '{name}' is negative")
     return read_only(model)
 
 
-def _valid_array(name: str, value: object, expected: NDArray[Any]) -> NDArray[Any]:
+def _valid_array(name: str, value: object, expected: NDArray[Any], unbounded: bool) -> NDArray[Any]:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":
         raise InvalidReplyError(f"'{name}' is not a NumPy array of real numbers")
     array = np.asarray(value)
     if array.shape != expected.shape:
         raise InvalidReplyError(f"'{name}' has shape {array.shape}, not {expected.shape}")
-    if array.dtype == expected.dtype == np.float32:  # one pass will do, since all of it is in range
+    if unbounded:  # where it repeats the model's own value, anything goes
+        _valid_array(name, np.where(array == expected, 0, array), expected, False)
+    elif array.dtype == expected.dtype == np.float32:  # one pass, since all of it is in range
         if not np.isfinite(array).all():
             raise InvalidReplyError(f"'{name}' holds NaN or infinity")
     elif array.size:

@@ -1,9 +1,8 @@
 """The defenses, one file for each paper."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from fedthorn.config.specs import Spec, build
-from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Defense
 from fedthorn.strategies.defenses.alignins import AlignIns
 from fedthorn.strategies.defenses.fedavg import FedAvg
@@ -18,6 +17,10 @@ from fedthorn.strategies.defenses.rlr import RobustLearningRate
 from fedthorn.strategies.defenses.snowball import SnowBall
 from fedthorn.strategies.defenses.thorn import Thorn
 from fedthorn.strategies.defenses.trimmed_mean import TrimmedMean
+
+if TYPE_CHECKING:
+    from fedthorn.strategies.chains import DefenseLike
+    from fedthorn.strategies.core.pipeline import Pipeline
 
 DEFENSES: dict[str, Callable[..., Defense]] = {
     "thorn": Thorn,
@@ -37,13 +40,7 @@ DEFENSES: dict[str, Callable[..., Defense]] = {
 }
 
 
-def make_defense(defense: str | Spec | Defense) -> Defense:
-    made: Defense = (
-        build("defense", defense, DEFENSES) if isinstance(defense, str | Spec) else defense
-    )
-    if isinstance(made, type) or not callable(made):
-        raise InputError(
-            f"{defense!r} is not a defense. Give a spec such as 'feddlad', "
-            "or an object with __call__(updates, round)."
-        )
-    return made
+def make_defense(defense: "DefenseLike") -> "Pipeline":
+    from fedthorn.strategies import chains
+
+    return chains.make_defense(defense)

@@ -30,8 +30,9 @@ class AlignIns:
     rate: Positive = 1.0
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        direction = _deviations(cosines(updates.gram(with_base=True))[-1, :-1])
-        signs = _deviations(self._sign_agreement(updates))
+        moved = updates.moved()
+        direction = _deviations(cosines(moved.gram(with_base=True))[-1, :-1])
+        signs = _deviations(self._sign_agreement(moved))
         kept = np.flatnonzero(
             (direction < self.direction_threshold) & (signs < self.sign_threshold)
         )

@@ -1,9 +1,12 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
+from fedthorn.config.specs import Decay
 from fedthorn.strategies.core.defense import Outcome, Round
+from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict
-from fedthorn.strategies.stages.momentum import Momentum, with_momentum
+from fedthorn.strategies.stages.momentum import Momentum
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,15 @@ class FedAvg:
     McMahan et al., Communication-Efficient Learning of Deep Networks from Decentralized Data, 2017.
     """
 
-    momentum: Momentum = 0.0
+    momentum: Decay = 0.0
+    is_mean: ClassVar[bool] = True  # so a wrapped strategy can take its place
+    protects: ClassVar[bool] = False
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (Momentum(self.momentum),) if self.momentum else ()
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         shares = updates.shares()
         verdicts = [Verdict(Status.AGGREGATED, "averaged", weight=share) for share in shares]
-        step = updates.combine(shares)
-        return Outcome(step, verdicts, with_momentum(step, self.momentum, round.state))
+        return Outcome(updates.combine(shares), verdicts)

@@ -54,7 +54,7 @@ class FedDLAD:
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         n = len(updates)
-        gram = updates.gram(with_base=True)
+        gram = updates.moved().gram(with_base=True)
         norms = np.sqrt(np.diag(gram)[:-1])
         scores = outlier_factors(weight_distances(gram)[:-1, :-1])
         order = np.lexsort((norms, scores))

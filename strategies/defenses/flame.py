@@ -26,7 +26,7 @@ class Flame:
     noise: NonNegative = 0.001
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        gram = updates.gram(with_base=True)
+        gram = updates.moved().gram(with_base=True)
         norms = np.sqrt(np.diag(gram)[:-1])
         distances = weight_distances(gram)[:-1, :-1]
         inside = _majority_cluster(distances)

@@ -2,10 +2,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedthorn.config.specs import Positive
 from fedthorn.strategies.core.defense import Outcome, Round, by_weight
+from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import cosines, ratio
+from fedthorn.strategies.stages.clip import Clip
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,29 @@ class FoolsGold:
     parameters that match `layers`), and the step is sum(a_i u_i) / n. History follows the client's
     identity. If all histories are the same, the model is kept.
 
+    One huge update would wreck the paper's form, so each is first cut to `clip` x the median norm.
+    `clip=none` is the paper's, and its rounds count as unprotected.
+
     Fung et al., The Limitations of Federated Learning in Sybil Settings, 2020.
     """
 
     layers: str | None = None
+    clip: Positive | None = 3.0
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (Clip(self.clip),) if self.clip else ()
+
+    @property
+    def protects(self) -> bool:
+        return self.clip is not None
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        watched = updates.layers(self.layers or updates.layout.layers[-1][0])
+        watched = updates.layers(self.layers or updates.moved().layout.layers[-1][0])
         histories = watched.dense()
         for history, client in zip(histories, updates.ids, strict=True):
-            history += round.state.get(client, 0.0)
+            if client in round.state and round.state[client].shape == history.shape:
+                history += round.state[client]
         state = {
             **round.state,
             **{c: h.copy() for c, h in zip(updates.ids, histories, strict=True)},

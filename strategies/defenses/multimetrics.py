@@ -30,7 +30,7 @@ class MultiMetrics:
         return 5  # with fewer, three features can tell nobody apart
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        angles = weight_distances(updates.gram(with_base=True))[-1, :-1]
+        angles = weight_distances(updates.moved().gram(with_base=True))[-1, :-1]
         manhattan = updates.total(lambda _, block: np.abs(block).sum(axis=1))
         features = np.column_stack([angles**2, manhattan, updates.norms])
         gaps = np.abs(features[:, None] - features[None, :]).sum(axis=1)

@@ -5,8 +5,10 @@ import numpy as np
 from fedthorn.config.specs import Count, Positive
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Outcome, Round, unjudged
+from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.stages.clip import Clip
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,10 @@ class RobustLearningRate:
 
     The step is +rate x mean where |sum of signs| >= theta, and -rate x mean elsewhere. The
     original has no default for theta; ours is a fifth of the replies, which is the FedDLAD
-    authors' 5 of 25 and the official 8 of 40. The optional clipping and noise are left out.
+    authors' 5 of 25 and the official 8 of 40. The optional noise is left out.
+
+    One huge update would wreck the paper's form, so each is first cut to `clip` x the median norm.
+    `clip=none` is the paper's, and its rounds count as unprotected.
 
     Ozdayi et al., Defending against Backdoors in Federated Learning with Robust Learning
     Rate, 2021.
@@ -23,6 +28,15 @@ class RobustLearningRate:
 
     theta: Count | None = None
     rate: Positive = 1.0
+    clip: Positive | None = 3.0
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (Clip(self.clip),) if self.clip else ()
+
+    @property
+    def protects(self) -> bool:
+        return self.clip is not None
 
     @property
     def min_replies(self) -> int:

@@ -73,7 +73,7 @@ class SnowBall:
     def _watched(self, updates: Updates) -> list[str]:
         if self.layers:
             return list(updates.layers(self.layers).layout.parameters)
-        layers = updates.layout.layers
+        layers = updates.moved().layout.layers
         # The first layer's bias only: the vectors after it belong to its normalisation.
         names = dict.fromkeys(layers[0][:2] + layers[-1][:2])
         return [name for name in names if updates.base[name].size]

@@ -1,17 +1,18 @@
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import Field
 
-from fedthorn.config.specs import NonNegative, Positive
+from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.core.defense import Outcome, Round, by_weight, unjudged
+from fedthorn.strategies.core.memory import ClientMemory
+from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Verdict
 from fedthorn.strategies.defenses.residuals import Mask, measures
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import fence, flipped, ratio
-from fedthorn.strategies.stages.momentum import Momentum, with_momentum
+from fedthorn.strategies.stages.momentum import Momentum
 
 
 class Sign(NamedTuple):
@@ -25,7 +26,7 @@ class Sign(NamedTuple):
 
 SIGNS = (
     Sign("peak", 1, 0.2, "spikier"),
-    Sign("client", -1, 0.03, "tidier"),
+    Sign("kurtosis", -1, 0.03, "tidier"),
     Sign("cosine", -1, 0.03, "more contrary"),
 )
 MIN_COMPARED = 5
@@ -55,50 +56,51 @@ class Thorn:
     """
 
     limit: Positive | None = 2.0
-    memory: Annotated[float, Field(ge=0, lt=1)] = 0.7
+    memory: Decay = 0.7
     mu: NonNegative | None = 1.0
     clip: Positive | None = 1.5
-    momentum: Momentum = 0.5
+    momentum: Decay = 0.5
     spiky: NonNegative = 1.0
     tidy: NonNegative = 1.0
     contrary: NonNegative = 0.8  # honest clients with unusual data differ most in direction
 
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (Momentum(self.momentum),) if self.momentum else ()
+
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        state, metrics = dict(round.state), dict[str, float]()
         if len(updates) < MIN_COMPARED:
-            step = updates.median()
-            verdicts = unjudged(updates, "too few to compare, so each coordinate took the median")
-        else:
-            step, verdicts, metrics = self._average(updates, *self._judge(updates, state))
-        return Outcome(
-            step, verdicts, {**state, **with_momentum(step, self.momentum, state)}, metrics
-        )
+            reason = "too few to compare, so each coordinate took the median"
+            return Outcome(updates.median(), unjudged(updates, reason))
+        state = dict(round.state)
+        step, verdicts, metrics = self._average(updates, *self._judge(updates.moved(), state))
+        return Outcome(step, verdicts, state, metrics)
 
     def _judge(self, updates: Updates, state: dict[str, Matrix]) -> tuple[Vector, Mask, list[str]]:
         """Scores, who is left out, and why. Adds this turn to each client's memory in `state`."""
         n = len(updates)
         if self.limit is None:
             return np.zeros(n), np.zeros(n, bool), ["not compared with its peers"] * n
-        keys = [f"{sign.key}/{client}" for sign in SIGNS for client in updates.ids]
-        # Each is a weighted sum of deviations, and the sum of the weights.
-        sums = np.array([state.get(key, np.zeros(2)) for key in keys])
-        peers = ~_beyond(self._suspicion(sums).max(axis=0), self.limit)
-        measured = measures(updates, peers)
-        now = [_deviations(m, peers, s.min_spread) for m, s in zip(measured, SIGNS, strict=True)]
-        sums = self.memory * sums + np.column_stack([np.ravel(now), np.ones(len(keys))])
-        state.update(zip(keys, map(np.copy, sums), strict=True))
+        memories = [ClientMemory(sign.key, self.memory) for sign in SIGNS]
+        before = [memory.recall(state, updates.ids, 1) for memory in memories]
+        peers = ~_beyond(self._suspicion(before).max(axis=0), self.limit)
+        means = []
+        for sign, memory, values in zip(SIGNS, memories, measures(updates, peers), strict=True):
+            deviations = _deviations(values, peers, sign.min_spread)
+            mean, entries = memory.add(state, updates.ids, deviations[:, None])
+            means.append(mean)
+            state.update(entries)
 
-        suspicion = self._suspicion(sums)
+        suspicion = self._suspicion(means)
         scores = suspicion.max(axis=0)
         rejected = _beyond(scores, self.limit)
         reasons = [_reason(suspicion[:, row], rejected[row], self.limit) for row in range(n)]
         return scores, rejected, reasons
 
-    def _suspicion(self, sums: Matrix) -> Matrix:
+    def _suspicion(self, means: list[Matrix]) -> Matrix:
         """A row for each sign: how much each client's remembered turns count against it."""
         weights = np.multiply([self.spiky, self.tidy, self.contrary], [sign.side for sign in SIGNS])
-        means = ratio(sums[:, 0], sums[:, 1]).reshape(len(SIGNS), -1)
-        return np.maximum(means * weights[:, None], 0)
+        return np.maximum(np.hstack(means).T * weights[:, None], 0)
 
     def _average(
         self, updates: Updates, scores: Vector, rejected: Mask, reasons: list[str]

@@ -1,70 +1,75 @@
-"""Making clients' metrics safe for Flower's aggregation functions."""
+"""Making clients' metrics safe for a strategy's functions, and leaving honest ones as they are."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from copy import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from flwr.app import Message, MetricRecord, RecordDict
+import numpy as np
 
-from fedthorn.strategies.core.validation import (
-    LARGEST_VALUE,
-    InvalidReplyError,
-    capped_counts,
-    finite_number,
-    valid_count,
-)
-from fedthorn.strategies.flower.replies import claimed_count, records_of
+from fedthorn.strategies.core.layout import LARGEST_VALUE
+from fedthorn.strategies.core.validation import finite_number
+
+T = TypeVar("T")
+Metrics = Mapping[str, Any]
+
+log = logging.getLogger("flwr")
 
 
-def clean_metrics(replies: Iterable[Message], count_key: str) -> list[Message]:
-    """Copies of the usable replies, each with one MetricRecord, all with the same keys.
+def uniform(claims: Sequence[Metrics]) -> list[dict[str, Any]]:
+    """Each client's metrics, all with the same keys and forms.
 
     A metric stays if most clients report it in the same form. Whoever lacks it gets the value of
     the median client, so that one client can neither remove a metric nor add one.
-    Counts are capped.
     """
-    usable, counts = [], []
-    for reply in replies:
-        with suppress(InvalidReplyError):
-            if not reply.has_error():
-                counts.append(valid_count(claimed_count(reply.content, count_key)))
-                usable.append(reply)
-    if not usable:
-        return []
-    claims = [_finite_metrics(reply.content) for reply in usable]
-    forms = Counter((key, _length(value)) for claim in claims for key, value in claim.items())
-    records = [MetricRecord() for _ in usable]
-    for (key, length), votes in forms.items():
-        if 2 * votes > len(usable):
-            fits = [key in claim and _length(claim[key]) == length for claim in claims]
+    forms = [{k: _form(v) for k, v in claim.items() if is_sound(v)} for claim in claims]
+    results: list[dict[str, Any]] = [{} for _ in claims]
+    for (key, form), votes in Counter(pair for own in forms for pair in own.items()).items():
+        if 2 * votes > len(claims):
+            fits = [own.get(key) == form for own in forms]
             values = sorted(claim[key] for claim, fit in zip(claims, fits, strict=True) if fit)
-            for record, claim, fit in zip(records, claims, fits, strict=True):
-                record[key] = claim[key] if fit else values[len(values) // 2]
-    names = Counter(next(iter(records_of(reply.content, MetricRecord))) for reply in usable)
-    name = names.most_common(1)[0][0]
-    cleaned = []
-    for reply, record, count in zip(usable, records, capped_counts(counts), strict=True):
-        record[count_key] = int(count) if count.is_integer() and count < 2**53 else float(count)
-        cleaned.append(with_content(reply, RecordDict({name: record})))
-    return cleaned
+            for result, claim, fit in zip(results, claims, fits, strict=True):
+                result[key] = claim[key] if fit else values[len(values) // 2]
+    return results
 
 
-def with_content(reply: Message, content: RecordDict) -> Message:
-    duplicate = copy(reply)
-    duplicate.content = content
-    return duplicate
+def measured(
+    function: Callable[[T], Any], claims: Sequence[Metrics], as_sent: T, made_uniform: T
+) -> Any:
+    """What a metrics function gives for the replies as they were sent, if it can take them.
+
+    A user's own function may well accept lists of any length, or records that we know nothing of.
+    """
+    if all(own.keys() == claims[0].keys() and all(map(is_sound, own.values())) for own in claims):
+        try:
+            return function(as_sent)
+        except Exception:  # if no client caused it, it is raised again below
+            log.debug("The metrics differ in form, so those of the majority are used.")
+    return function(made_uniform)
 
 
-def _finite_metrics(content: RecordDict) -> dict[str, float | list[float]]:
-    found: dict[str, float | list[float]] = {}
-    for record in records_of(content, MetricRecord).values():
-        for key, value in record.items():
-            numbers: Sequence[float] = value if isinstance(value, list) else [value]
-            if all(finite_number(n) is not None and abs(n) < LARGEST_VALUE for n in numbers):
-                found[key] = [float(n) for n in value] if isinstance(value, list) else value
-    return found
+def weighted_mean(claims: Sequence[Metrics], counts: Sequence[float]) -> dict[str, Any]:
+    """The metrics of one reply that stands for these uniform ones. Text is the first one's."""
+    return {
+        key: first
+        if isinstance(first, str | bytes)
+        else np.average(np.array([own[key] for own in claims], float), 0, counts).tolist()
+        for key, first in claims[0].items()
+    }
 
 
-def _length(value: float | list[float]) -> int | None:
-    return len(value) if isinstance(value, list) else None
+def is_sound(value: object) -> bool:
+    if isinstance(value, str | bytes | bool):
+        return True
+    numbers = map(finite_number, value if isinstance(value, list) else [value])
+    return all(number is not None and abs(number) < LARGEST_VALUE for number in numbers)
+
+
+def as_count(count: float) -> int | float:
+    return int(count) if float(count).is_integer() and count < 2**53 else count
+
+
+def _form(value: object) -> object:
+    if isinstance(value, list):
+        return len(value)
+    return type(value) if isinstance(value, str | bytes) else float

@@ -1,36 +1,22 @@
-"""Matching a round's Flower replies to the clients that were asked."""
+"""Flower's messages: matching replies to the clients that were asked, and passing them on."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp import Grid
 
 from fedthorn.errors import printable
-from fedthorn.strategies.core.layout import Layout
-from fedthorn.strategies.core.validation import Intake, InvalidReplyError, Submission, admit
+from fedthorn.strategies.core.validation import InvalidReplyError, Submission, finite_number
 from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.flower.metrics import is_sound, measured, uniform
+from fedthorn.strategies.flower.names import Names, claimed_name
+from fedthorn.strategies.flower.names import registered_names as registered_names
 from fedthorn.strategies.flower.wire import decode
 
 T = TypeVar("T")
-
-
-def registered_names(grid: Grid) -> dict[int, str]:
-    """The names that the operator gave to nodes. A shared name also gets its key's fingerprint."""
-    try:
-        nodes = [node for node in grid.get_nodes() if node.name]
-    except (AttributeError, NotImplementedError):  # not every Grid knows more than node ids
-        return {}
-    uses = Counter(printable(node.name) for node in nodes)
-    return {
-        node.node_id: name
-        if uses[name := printable(node.name)] == 1
-        else f"{name} ({hashlib.sha256(node.public_key).hexdigest()[:8]})"
-        for node in nodes
-    }
 
 
 def records_of(content: RecordDict, kind: type[T]) -> dict[str, T]:
@@ -38,9 +24,13 @@ def records_of(content: RecordDict, kind: type[T]) -> dict[str, T]:
     return {name: record for name, record in content.items() if isinstance(record, kind)}
 
 
-def claimed_count(content: RecordDict, count_key: str) -> object:
-    records = records_of(content, MetricRecord).values()
-    return next((record[count_key] for record in records if count_key in record), None)
+def metrics_of(content: RecordDict) -> dict[str, Any]:
+    records = reversed(records_of(content, MetricRecord).values())
+    return {key: value for record in records for key, value in record.items()}
+
+
+def silent(client: str) -> Verdict:
+    return Verdict(Status.NO_REPLY, "no reply before the round ended", client=client)
 
 
 @dataclass(frozen=True)
@@ -49,37 +39,35 @@ class Inbox:
 
     arrays: ArrayRecord
     messages: Sequence[Message]
-    names: Mapping[int, str]
-    buffers: Sequence[str] | None
+    names: Names
     arrays_key: str
     count_key: str
     offline: Sequence[str] = ()
-
-    def name(self, node: int) -> str:
-        return self.names.get(node, str(node))
 
     def by_client(self, replies: Iterable[Message]) -> dict[str, Message]:
         """Each client's first reply."""
         asked = {sent.metadata.message_id: sent.metadata.dst_node_id for sent in self.messages}
         asked.pop("", None)
-        found: dict[str, Message] = {}
+        found: dict[int, Message] = {}
         for reply in replies:
             node = reply.metadata.src_node_id
             if reply.has_error():  # the SuperLink answers in its own name for a node that died
                 node = asked.get(reply.metadata.reply_to_message_id, node)
-            found.setdefault(self.name(node), reply)
-        return found
+            found.setdefault(node, reply)
+        self.names.settle(
+            {
+                node: claimed_name(r for r in reply.content.values() if not _is_arrays(r))
+                for node, reply in found.items()
+                if not reply.has_error()
+            }
+        )
+        return {self.names[node]: reply for node, reply in found.items()}
 
-    def admit(self, replies: Mapping[str, Message]) -> Intake:
-        base = decode(self.arrays)
-        return admit(base, Layout.of(base, self.buffers), self._arrivals(replies))
-
-    def _arrivals(self, replies: Mapping[str, Message]) -> Iterator[Submission | Verdict]:
-        asked = {self.name(sent.metadata.dst_node_id) for sent in self.messages}
+    def arrivals(self, replies: Mapping[str, Message]) -> Iterator[Submission | Verdict]:
+        asked = {self.names[sent.metadata.dst_node_id] for sent in self.messages}
         for client in self.offline:
             yield Verdict(Status.NO_REPLY, "not connected when the round began", client=client)
-        for client in asked - replies.keys():
-            yield Verdict(Status.NO_REPLY, "no reply before the round ended", client=client)
+        yield from map(silent, asked - replies.keys())
         for client, reply in replies.items():
             if reply.has_error():
                 reason = f"error {reply.error.code}: {printable(reply.error.reason, 300)}"
@@ -90,7 +78,7 @@ class Inbox:
             except InvalidReplyError as fault:
                 yield Verdict(Status.INVALID, str(fault), client=client)
                 continue
-            yield Submission(client, arrays, claimed_count(reply.content, self.count_key))
+            yield Submission(client, arrays, metrics_of(reply.content).get(self.count_key))
 
     def array_record(self, content: RecordDict) -> ArrayRecord:
         records = records_of(content, ArrayRecord)
@@ -99,3 +87,62 @@ class Inbox:
         if len(records) != 1:
             raise InvalidReplyError(f"the reply holds {len(records)} ArrayRecords, not one")
         return next(iter(records.values()))
+
+
+class Uniform:
+    """Replies as Flower's strategies need them: one MetricRecord each, all with the same keys."""
+
+    def __init__(self, replies: Sequence[Message], count_key: str) -> None:
+        self.replies, self.count_key = replies, count_key
+        self._claims = [metrics_of(reply.content) for reply in replies]
+        self.metrics = uniform(self._claims)
+        names = Counter(next(iter(records_of(r.content, MetricRecord))) for r in replies)
+        self._name = max(names, key=names.__getitem__, default="metrics")
+        self._holders = Counter((k, type(v)) for r in replies for k, v in r.content.items())
+
+    def content(self, row: int, metrics: Mapping[str, Any] | None = None) -> RecordDict:
+        """A strategy may expect more records than one, but one client cannot add any."""
+        others = {
+            name: record
+            for name, record in self.replies[row].content.items()
+            if not isinstance(record, MetricRecord)
+            and 2 * self._holders[name, type(record)] > len(self.replies)
+        }
+        own = MetricRecord(dict(self.metrics[row] if metrics is None else metrics))
+        return RecordDict({**others, self._name: own})
+
+    def messages(self) -> list[Message]:
+        return [with_content(reply, self.content(row)) for row, reply in enumerate(self.replies)]
+
+    def measure(self, function: Any, rows: Sequence[int]) -> MetricRecord | None:
+        """What a strategy's metrics function gives for these replies, by their claimed counts."""
+        if not rows:
+            return None
+        result: MetricRecord = measured(
+            lambda contents: function(contents(), self.count_key),
+            [self._claims[row] for row in rows],
+            lambda: [self.content(row, self._claims[row]) for row in rows],
+            lambda: [self.content(row) for row in rows],
+        )
+        return result
+
+
+def evaluations(replies: Iterable[Message], count_key: str) -> list[Message]:
+    """The replies with a count that can weigh a metric. A site may have no examples to test on."""
+    counts = [
+        (reply, finite_number(metrics_of(reply.content).get(count_key)))
+        for reply in replies
+        if not reply.has_error()
+    ]
+    sound = [(reply, n) for reply, n in counts if n is not None and n >= 0 and is_sound(n)]
+    return [reply for reply, _ in sound] if any(n for _, n in sound) else []
+
+
+def with_content(reply: Message, content: RecordDict) -> Message:
+    duplicate = copy(reply)
+    duplicate.content = content
+    return duplicate
+
+
+def _is_arrays(record: object) -> bool:
+    return isinstance(record, ArrayRecord)

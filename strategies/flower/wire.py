@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -21,6 +22,11 @@ _HEADER_START, _LONGEST_HEADER = 10, 10_000
 def decode(record: ArrayRecord) -> Model:
     """Read-only views of a record's bytes. The declared shapes and dtypes are ignored."""
     return {name: _view(name, array.data) for name, array in record.items()}
+
+
+def decode_list(parameters: Parameters) -> Model:
+    """The same for the legacy API, whose arrays have only their positions for names."""
+    return {str(at): _view(str(at), data) for at, data in enumerate(parameters.tensors)}
 
 
 def encode(model: Model) -> ArrayRecord:

@@ -20,6 +20,11 @@ def ratio(top: ArrayLike, bottom: ArrayLike, otherwise: float = 0.0) -> Vector:
     return result
 
 
+def typical(values: Vector) -> float:
+    """The median; but of two the smaller, since their median is halfway to the lie."""
+    return float(np.median(values) if len(values) > 2 else min(values, default=0))
+
+
 def clip_factors(norms: Vector, bound: float) -> Vector:
     """Factors that scale each norm down to at most `bound`."""
     return ratio(np.minimum(norms, bound), norms, otherwise=1.0)

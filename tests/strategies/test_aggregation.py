@@ -23,7 +23,7 @@ from fedthorn import (
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses import DEFENSES
-from fedthorn.strategies.flower.replies import registered_names
+from fedthorn.strategies.flower.names import registered_names
 from fedthorn.strategies.flower.wire import decode, encode
 from tests.support import Grid, assert_same_model, content, network, server_training, trained
 

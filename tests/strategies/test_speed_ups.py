@@ -159,7 +159,7 @@ def test_the_updates_are_never_copied_into_one_matrix(make, monkeypatch):
 @pytest.fixture
 def replies_alive(monkeypatch):
     """Notes each reply, and fails if one from an earlier round is still held."""
-    monkeypatch.setattr("fedthorn.strategies.flower.checked.COLLECT_AFTER_BYTES", 100)
+    monkeypatch.setattr("fedthorn.strategies.flower.defended.COLLECT_AFTER_BYTES", 100)
     rounds = {}
 
     def note(number, reply):

@@ -143,7 +143,7 @@ def test_a_trigger_word_stands_out_among_rare_words():
 def test_a_memory_of_kurtosis_alone_still_counts():
     """Checkpoints of format 1 may hold just that."""
     assert "4" not in rejected(step(honest(1)))
-    assert "4" in rejected(step(honest(1), state={"client/4": np.array([-18.0, 3.0])}))
+    assert "4" in rejected(step(honest(1), state={"kurtosis/4": np.array([-18.0, 3.0])}))
 
 
 @given(st.integers(5, 15), st.integers(0, 1000))
@@ -178,7 +178,7 @@ def test_momentum_by_hand(defense):
         steps.append(outcome.model["w"][0])
     assert steps == pytest.approx([1, 1.5, 1.75])
     with pytest.raises(InputError, match="from a model of 3,000 parameters"):
-        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}], state=state)
+        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}] * 3, state=state)
 
 
 def test_the_strategy_takes_the_options_and_fedavgs_arguments():

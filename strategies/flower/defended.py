@@ -1,0 +1,319 @@
+"""The one wrapper: a defense around any Flower strategy."""
+
+import gc
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from fedthorn.errors import InputError
+from fedthorn.strategies.chains import (
+    DefenseLike,
+    check_server_update,
+    make_defense,
+    with_cap,
+    without_momentum,
+)
+from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.memory import prefixed, within
+from fedthorn.strategies.core.pipeline import (
+    GATE,
+    MOST_ASKED,
+    Aggregate,
+    Pipeline,
+    ServerUpdate,
+    defend,
+    kept,
+)
+from fedthorn.strategies.core.stage import Stage
+from fedthorn.strategies.core.validation import Intake, receive
+from fedthorn.strategies.core.verdicts import RoundReport
+from fedthorn.strategies.flower.delivery import Delivery
+from fedthorn.strategies.flower.handover import Deliver, Handover
+from fedthorn.strategies.flower.names import Names, registered_names
+from fedthorn.strategies.flower.replies import Inbox, Uniform, evaluations
+from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.strategies.flower.wrapped import Wrapped, as_array, from_array, is_strategy
+
+OnRound = Callable[[RoundReport], object]
+Review = Callable[[int, Intake], str | None]
+
+# A collection takes a tenth of a second, so small rounds share one.
+COLLECT_AFTER_BYTES = 100 << 20
+
+log = logging.getLogger("flwr")
+
+
+class Defended(Strategy):
+    """A defense around any Flower strategy: `Defended(FedAdam(), "thorn")`.
+
+    Clients stay as they are. The wrapped strategy samples and configures them, and finishes each
+    round, so that its optimiser or its privacy noise applies. Under `fedavg`, with or without
+    stages that screen, it gets the replies that were kept. Any other rule gives it one reply that
+    carries the combined step. Its metrics functions get the real replies.
+
+    Args:
+        strategy: Any Flower strategy, of the message API or the legacy one.
+        defense: A spec such as "feddlad(pardon=3)" or "clip+median", a defense object, or a list
+            of stages and one defense.
+        on_round: Called with each round's `RoundReport`. Flower's log gets it too.
+        seed: For defenses that draw random numbers. Secret and random by default.
+        buffers: Glob patterns for the arrays to merge by median, in place of the usual names.
+        server_update: For FLTrust: trains a copy of a model on the server's data and returns it.
+        out: A folder for the run's records, report and checkpoints.
+        resume: Go on from the last checkpoint in `out`.
+        tensorboard: Also write the figures for TensorBoard, in `out`.
+
+    Attributes:
+        reports: Every round's `RoundReport` so far.
+        state: The defense's memory, as named arrays.
+        review: If set, it sees each round's validated replies first. It returns None, or a reason
+            to keep the model.
+    """
+
+    def __new__(cls, strategy: object = None, *_: Any, **__: Any) -> Self:
+        kind = _with_legacy_api(cls) if isinstance(strategy, LegacyStrategy) else cls
+        return super().__new__(kind)
+
+    def __init__(
+        self,
+        strategy: Strategy | LegacyStrategy,
+        defense: DefenseLike = "thorn",
+        *,
+        on_round: OnRound | None = None,
+        seed: int | None = None,
+        buffers: Sequence[str] | None = None,
+        server_update: ServerUpdate | None = None,
+        out: str | Path | None = None,
+        resume: bool = False,
+        tensorboard: bool = False,
+    ) -> None:
+        if not is_strategy(strategy):
+            name = type(self).__name__
+            raise InputError(f"{name} wraps a Flower strategy, as in {name}(FedAvg()).")
+        self.strategy: Any = strategy
+        self.wrapped = Wrapped(self._finishing(strategy))
+        self.server_update = server_update
+        self.pipeline = self._fitted(make_defense(defense))
+        self.on_round, self.buffers = on_round, buffers
+        self.seed = secrets.randbits(63) if seed is None else seed
+        self.out = None if out is None else Path(out)
+        self.resume, self.tensorboard = resume, tensorboard
+        self.state: State = {}
+        self.reports: list[RoundReport] = []
+        self.review: Review | None = None
+        self.names = Names()
+        self.inbox: Inbox | None = None
+        self._uncollected_bytes = 0
+        if (resume or tensorboard) and out is None:
+            raise InputError("resume= and tensorboard= need out=, the run's folder.")
+        if resume and (why := self.wrapped.why_not_resumable()):
+            raise InputError(f"resume=True cannot work: {why}.")
+
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped strategy's options and methods, such as `fraction_train`."""
+        if name.startswith("_") or "strategy" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.strategy, name)
+
+    def _finishing(self, strategy: object) -> object:
+        """The strategy that turns replies into the model."""
+        return strategy
+
+    def _fitted(self, pipeline: Pipeline) -> Pipeline:
+        """Refuse what cannot work around the wrapped strategy, and do not double its momentum."""
+        check_server_update(pipeline, self.server_update)
+        if self.wrapped.has_momentum:
+            pipeline = without_momentum(pipeline)
+        name = self.wrapped.name
+        reshapes = any(getattr(part, "reshapes", False) for part in pipeline.parts)
+        if self.wrapped.is_private and (pipeline.combines or reshapes):
+            raise InputError(
+                f"Around {name}, a defense may only leave clients out, and '{pipeline}' changes or "
+                "combines their updates, for which the noise would be too weak. Use AnomalyGate "
+                "with on_alarm='exclude', or put the privacy wrapper outside."
+            )
+        if self.wrapped.compares and pipeline.combines:
+            raise InputError(
+                f"{name} compares the clients' replies, and '{pipeline}' would give it only one. "
+                "Wrap FedAvg in its place, or only screen, as 'clip+fedavg' and AnomalyGate do."
+            )
+        return pipeline
+
+    def guard(self, gate: Stage) -> None:
+        """Put a gate before the defense."""
+        only_excludes = self.wrapped.is_private or self.wrapped.compares
+        gate = gate.fitted(self._fitted, only_excludes)
+        self.pipeline = replace(with_cap(self.pipeline), gate=gate)
+
+    def facts(self) -> dict[str, str]:
+        """What a run's report says of its settings."""
+        gate = self.pipeline.gate.facts() if self.pipeline.gate else {"gate": "off"}
+        return {"defense": str(self.pipeline), "strategy": self.wrapped.name, **gate}
+
+    @property
+    def unnamed_clients(self) -> bool:
+        """Whether some clients go by their node ids, which Flower may change on a restart."""
+        return self.names.any_unnamed
+
+    def snapshot(self) -> dict[str, State]:
+        """All state, as named groups of arrays. It holds the secret seed."""
+        return {
+            "defense": {k: v for k, v in self.state.items() if not k.startswith(GATE)},
+            "gate": within(GATE, self.state),
+            "seed": {"value": as_array(int(self.seed))},
+            "strategy": self.wrapped.snapshot(),
+        }
+
+    def restore(self, groups: Mapping[str, State]) -> None:
+        """Go on from a `snapshot`, or raise InputError with the reason why that is impossible."""
+        self.wrapped.restore(groups.get("strategy", {}))
+        self.state = {**groups.get("defense", {}), **prefixed(GATE, groups.get("gate", {}))}
+        if groups.get("seed"):
+            self.seed = from_array(groups["seed"]["value"])
+
+    def conclude(self, number: int, intake: Intake, deliver: Deliver | None) -> Aggregate:
+        """Take validated replies through the pipeline, and publish the round's report."""
+        if intake.first and self.wrapped.is_private:
+            raise InputError(f"{self.wrapped.name} needs an initial model to clip updates against.")
+        if why := self.review and self.review(number, intake):
+            result = kept(intake, number, self.state, why)
+        else:
+            asked = len(intake.updates) + len(intake.refused)
+            finisher = Handover(self.wrapped, deliver, asked) if deliver else None
+            arguments = number, self.seed, self.state, self.server_update, finisher
+            result = defend(self.pipeline, intake, *arguments)
+        self.state = result.state
+        self.reports.append(result.report)
+        log.log(logging.WARNING if result.report.notes else logging.INFO, "%s", result.report)
+        if self.on_round:
+            self.on_round(result.report)
+        return result
+
+    def summary(self) -> None:
+        for name, value in self.facts().items():
+            log.info("\t├──> %s: %s", name.capitalize(), value)
+        self.wrapped.strategy.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if self.pipeline.gate and arrays:
+            self.pipeline.gate.check_fits(decode(arrays), self.buffers)
+        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
+        self.expect(arrays, messages, registered_names(grid))
+        return messages
+
+    def expect(
+        self,
+        arrays: ArrayRecord,
+        messages: Sequence[Message],
+        names: Mapping[int, str],
+        offline: Sequence[str] | None = None,
+    ) -> None:
+        """Remember what is being sent, since Flower does not pass it to `aggregate_train`.
+
+        A server that knows who is `offline` says so. Earlier rounds then need not tell how large
+        the federation is, so it can also shrink.
+        """
+        if offline is not None:
+            self.state = {key: value for key, value in self.state.items() if key != MOST_ASKED}
+        self.names.register(names, (message.metadata.dst_node_id for message in messages))
+        arrays_key = self.wrapped.option("arrayrecord_key", "arrays")
+        # A copy, since some strategies empty the record that they were given.
+        self.inbox = Inbox(
+            arrays.copy(), messages, self.names, arrays_key, self._count_key, offline or ()
+        )
+        # Flower's records form reference cycles, so earlier replies live until the collector runs.
+        if self._uncollected_bytes > COLLECT_AFTER_BYTES:
+            gc.collect()
+            self._uncollected_bytes = 0
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if (inbox := self.inbox) is None:
+            raise RuntimeError("configure_train must be called before aggregate_train.")
+        by_client = inbox.by_client(replies)
+        self._uncollected_bytes += len(by_client) * inbox.arrays.count_bytes()
+        intake = receive(decode(inbox.arrays), self.buffers, inbox.arrivals(by_client))
+        valid = {client: by_client[client] for client in intake.updates.ids}
+        delivery = Delivery(self.wrapped, server_round, inbox, valid)
+        result = self.conclude(server_round, intake, None if self.wrapped.is_plain else delivery)
+        if self.wrapped.is_plain:
+            delivery.measure([v.client for v in result.verdicts if v.status.counted])
+        if intake.first and not result.report.updated:
+            return None, delivery.metrics
+        return encode(result.model), delivery.metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return list(self.strategy.configure_evaluate(server_round, arrays, config, grid))
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        sound = Uniform(evaluations(replies, self._count_key), self._count_key)
+        measure = partial(sound.measure, rows=range(len(sound.replies)))
+        with self.wrapped.measuring("evaluate_metrics_aggr_fn", measure):
+            metrics: MetricRecord | None
+            metrics = self.strategy.aggregate_evaluate(server_round, sound.messages())
+        return metrics
+
+    @property
+    def _count_key(self) -> str:
+        return str(self.wrapped.option("weighted_by_key", "num-examples"))
+
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        """Flower's own `start`, with the same arguments, in half the memory.
+
+        Flower keeps a round's replies in a variable until all of the next round's have arrived.
+        So it gets them as an iterator, which holds nothing once it has been read.
+        """
+        loop: Any = _Loop(self, grid)
+        return Strategy.start(loop, loop, *arguments, **options)
+
+
+@cache
+def _with_legacy_api(kind: type) -> Any:
+    from fedthorn.strategies.flower.legacy import LegacyApi
+
+    return type(kind.__name__, (LegacyApi, kind), {})
+
+
+class _Loop:
+    """Stands between Flower's loop and both the strategy and the grid, which see no change."""
+
+    def __init__(self, strategy: Strategy, grid: Grid) -> None:
+        self._strategy, self._grid = strategy, grid
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._strategy, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # Flower logs the strategy's name
+        return type(self._strategy)
+
+    def send_and_receive(self, messages: Iterable[Message], timeout: float) -> Iterator[Message]:
+        return iter(self._grid.send_and_receive(messages, timeout=timeout))
+
+    def configure_train(self, number: int, arrays: Any, config: Any, _: Grid) -> Iterable[Message]:
+        return self._strategy.configure_train(number, arrays, config, self._grid)
+
+    def configure_evaluate(self, number: int, arrays: Any, config: Any, _: Grid) -> Any:
+        return self._strategy.configure_evaluate(number, arrays, config, self._grid)
+
+    def aggregate_train(self, number: int, replies: Iterable[Message]) -> Any:
+        return self._strategy.aggregate_train(number, list(replies))
+
+    def aggregate_evaluate(self, number: int, replies: Iterable[Message]) -> MetricRecord | None:
+        return self._strategy.aggregate_evaluate(number, list(replies))

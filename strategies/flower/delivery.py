@@ -1,0 +1,74 @@
+"""Giving a round's replies to a strategy of Flower's message API."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.flower.handover import Handed
+from fedthorn.strategies.flower.metrics import as_count, weighted_mean
+from fedthorn.strategies.flower.replies import Inbox, Uniform, with_content
+from fedthorn.strategies.flower.wire import decode
+from fedthorn.strategies.flower.wrapped import Wrapped
+
+_FUNCTION = "train_metrics_aggr_fn"
+
+
+class Delivery:
+    """`metrics` holds the round's training metrics, once the strategy has given them."""
+
+    def __init__(
+        self, wrapped: Wrapped, number: int, inbox: Inbox, replies: Mapping[str, Message]
+    ) -> None:
+        self.wrapped, self.number, self.inbox = wrapped, number, inbox
+        self.rows = {client: row for row, client in enumerate(replies)}
+        self.replies = Uniform(list(replies.values()), inbox.count_key)
+        self.metrics: MetricRecord | None = None
+
+    def __call__(self, handed: Iterable[Handed], counted: Sequence[str]) -> Model | None:
+        rows = [self.rows[client] for client in counted]
+        messages = [self._message(reply, rows or [0]) for reply in handed]
+        with self.wrapped.measuring(_FUNCTION, partial(self.replies.measure, rows=rows)):
+            arrays, self.metrics = self.wrapped.strategy.aggregate_train(self.number, messages)
+        return decode(arrays) if arrays else None
+
+    def measure(self, counted: Sequence[str]) -> None:
+        """Only the metrics, for a strategy that would add nothing to our own mean."""
+        rows = [self.rows[client] for client in counted]
+        self.metrics = self.replies.measure(self.wrapped.option(_FUNCTION), rows)
+
+    def _message(self, handed: Handed, counted: Sequence[int]) -> Message:
+        count_key = self.inbox.count_key
+        if handed.client is None:
+            row, claims = counted[0], [self.replies.metrics[row] for row in counted]
+            metrics = weighted_mean(claims, [claim[count_key] for claim in claims])
+        else:
+            row = self.rows[handed.client]
+            metrics = self.replies.metrics[row]
+        reply = self.replies.replies[row]
+        sent = self.inbox.array_record(reply.content)
+        records = self.replies.content(row, metrics | {count_key: as_count(handed.count)})
+        others = {
+            f"{name}-other" if name == self.inbox.arrays_key else name: record
+            for name, record in records.items()
+            if record is not sent
+        }
+        arrays = _record(handed.model, sent)
+        return with_content(reply, RecordDict({self.inbox.arrays_key: arrays, **others}))
+
+
+def _record(model: Model, sent: ArrayRecord) -> ArrayRecord:
+    """An array that is as the client sent it is shared, not copied."""
+
+    def is_as_sent(name: str) -> bool:
+        array, own = model[name], sent.get(name)
+        declared = own is not None and (own.dtype, tuple(own.shape), own.stype)
+        return declared == (str(array.dtype), array.shape, "numpy.ndarray") and np.may_share_memory(
+            array, np.frombuffer(sent[name].data, np.uint8)
+        )
+
+    return ArrayRecord(
+        {n: sent[n] if is_as_sent(n) else Array(np.asarray(model[n])) for n in model}
+    )

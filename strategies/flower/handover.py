@@ -1,0 +1,140 @@
+"""The end of a round: the wrapped strategy turns the replies that we hand it into the model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.merge import keep_positive, median_array, moved_array
+from fedthorn.strategies.core.pipeline import KeepModel
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.validation import InvalidReplyError, valid_model, value_range
+from fedthorn.strategies.flower.wrapped import Wrapped
+
+# Relative to a weight. Far below any real step, and far above float64's rounding.
+NEGLIGIBLE = 1e-12
+# BatchNorm's usual epsilon.
+VARIANCE_FLOOR = 1e-5
+
+
+class Handed(NamedTuple):
+    """A reply for the wrapped strategy. One with no `client` is our own making."""
+
+    client: str | None
+    model: Model
+    count: float
+
+
+# Gives replies to the strategy in its own API, with the metrics of the counted clients.
+Deliver = Callable[[Iterator[Handed], Sequence[str]], Model | None]
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Flower's strategies trust their input, so they get uniform replies, and we check the result.
+
+    `asked` is how many clients were sampled.
+    """
+
+    wrapped: Wrapped
+    deliver: Deliver
+    asked: int
+
+    @property
+    def name(self) -> str:
+        return self.wrapped.name
+
+    def finish_combined(self, replies: Updates, model: Model, counted: Sequence[str]) -> Model:
+        total = float(replies.counts[np.isin(replies.ids, counted)].sum())
+        one = Handed(None, _without_masks(replies, model), total or 1)
+        return self._finish(replies, iter([one]), counted)
+
+    def finish_each(self, replies: Updates, updates: Updates) -> Model:
+        handed = _kept_replies(replies, updates)
+        if self.wrapped.is_private:
+            handed = self._for_privacy(updates, handed)
+        return self._finish(replies, handed, updates.ids)
+
+    def _finish(self, updates: Updates, handed: Iterator[Handed], counted: Sequence[str]) -> Model:
+        self.wrapped.rebase(_without_masks(updates, updates.base))
+        with self.wrapped.undone_on_error(), np.errstate(over="ignore", invalid="ignore"):
+            result = self.deliver(handed, counted)
+            if not result:
+                raise KeepModel(f"{self.name} returned no model")
+            try:
+                return self._sound(updates, result)
+            except InvalidReplyError as fault:
+                raise KeepModel(f"in the result of {self.name}, {fault}") from None
+
+    def _for_privacy(self, updates: Updates, handed: Iterator[Handed]) -> Iterator[Handed]:
+        """An accountant wants one reply for each sampled client, all of one weight."""
+        accounted, base = self.wrapped.has_accountant, _without_masks(updates, updates.base)
+        for reply, norm in zip(handed, updates.norms, strict=True):
+            model = _as_floats(reply.model)
+            yield Handed(
+                reply.client,
+                model if norm > NEGLIGIBLE else _nudged(updates, model),
+                1 if accounted else reply.count,
+            )
+        for _ in range(self.asked - len(updates) if accounted else 0):
+            yield Handed(None, _nudged(updates, _as_floats(base)), 1)
+
+    def _sound(self, updates: Updates, result: Model) -> Model:
+        """Stock strategies average BatchNorm statistics, and turn counters into floats."""
+        private, layout = self.wrapped.is_private, updates.layout
+        buffers = {
+            name: _noised_buffer(updates, name, result) if private else median_array(updates, name)
+            for name in layout.buffers
+        }
+        model = valid_model({**result, **buffers}, updates.base, layout)
+        model = {name: model[name].astype(base.dtype) for name, base in updates.base.items()}
+        # A median would come straight from the clients, so it must not follow the noise.
+        return model if private else {n: keep_positive(updates, n, a) for n, a in model.items()}
+
+
+def _kept_replies(replies: Updates, updates: Updates) -> Iterator[Handed]:
+    """With the base's order and dtypes, and whatever a stage did to the updates."""
+    spans = updates.layout.spans
+    for row, client in enumerate(updates.ids):
+        model = dict(replies.models[row])
+        if updates.transforms:
+            step = updates.take([row]).combine([1])
+            model |= {n: moved_array(updates.base[n], step[span]) for n, span in spans.items()}
+        model = {n: model[n].astype(base.dtype, copy=False) for n, base in updates.base.items()}
+        yield Handed(client, _without_masks(updates, model), float(updates.counts[row]))
+
+
+def _without_masks(updates: Updates, model: Model) -> Model:
+    """Infinity less itself is NaN, and a privacy wrapper clips nothing whose norm is NaN."""
+    return {**model, **{name: np.zeros_like(model[name]) for name in updates.layout.unbounded}}
+
+
+def _as_floats(model: Model) -> Model:
+    """A privacy wrapper scales updates in place, and their squares must not underflow."""
+    return {
+        n: a.astype(np.promote_types(a.dtype, np.float32), copy=False) for n, a in model.items()
+    }
+
+
+def _nudged(updates: Updates, model: Model) -> Model:
+    """A privacy wrapper divides by each update's norm, so none may be zero."""
+    name = next(name for name in updates.layout.parameters if model[name].size)
+    array = model[name].astype(float)
+    array.flat[0] += 3 * NEGLIGIBLE * (1 + abs(array.flat[0]))
+    return {**model, name: array}
+
+
+def _noised_buffer(updates: Updates, name: str, result: Model) -> NDArray[Any]:
+    """What the privacy wrapper gave, made fit for use without another look at the clients."""
+    base = updates.base[name]
+    if name in updates.layout.unbounded:
+        return base
+    if name not in result or not np.isfinite(result[name]).all():
+        raise InvalidReplyError(f"'{name}' is missing or not finite")
+    low, high = value_range(base.dtype)
+    if name in updates.layout.variances:
+        low = VARIANCE_FLOOR
+    return np.clip(result[name] if base.dtype.kind == "f" else np.rint(result[name]), low, high)

@@ -1,0 +1,140 @@
+"""`Defended` around a strategy of Flower's legacy API, whose clients are NumPyClients."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flwr.common import EvaluateRes, FitIns, FitRes, Parameters, ndarrays_to_parameters
+from flwr.server.client_manager import ClientManager
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import Strategy
+
+from fedthorn.errors import InputError, printable
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.validation import InvalidReplyError, Submission, receive
+from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.flower.defended import Defended
+from fedthorn.strategies.flower.handover import Handed
+from fedthorn.strategies.flower.metrics import as_count, is_sound, measured, uniform, weighted_mean
+from fedthorn.strategies.flower.names import claimed_name, registered_names
+from fedthorn.strategies.flower.replies import silent
+from fedthorn.strategies.flower.wire import decode_list
+from fedthorn.strategies.flower.wrapped import Wrapped
+
+Fitted = tuple[ClientProxy, FitRes]
+
+
+class LegacyApi(Defended, Strategy):
+    """`Defended(...)` gives one of these when it is given a legacy strategy."""
+
+    _sent: Parameters
+    _asked: Sequence[str]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.strategy!r}, '{self.pipeline}')"
+
+    def start(self, *_: Any, **__: Any) -> Any:
+        raise InputError("A legacy strategy has no start(). Pass it to ServerAppComponents.")
+
+    def initialize_parameters(self, client_manager: ClientManager) -> Any:
+        return self.strategy.initialize_parameters(client_manager)
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        if self.pipeline.gate and parameters.tensors:
+            self.pipeline.gate.check_fits(decode_list(parameters), self.buffers)
+        chosen = list(self.strategy.configure_fit(server_round, parameters, client_manager))
+        self._sent, self._asked = parameters, [proxy.cid for proxy, _ in chosen]
+        grid = getattr(chosen[0][0], "grid", None) if chosen else None
+        self.names.register(registered_names(grid), self._asked)
+        return chosen
+
+    def aggregate_fit(
+        self, server_round: int, results: list[Fitted], failures: list[Fitted | BaseException]
+    ) -> tuple[Parameters | None, dict[str, Any]]:
+        self.names.settle({proxy.cid: claimed_name([res.metrics]) for proxy, res in results})
+        by_client = {self.names[proxy.cid]: (proxy, res) for proxy, res in results}
+        intake = receive(decode_list(self._sent), self.buffers, self._arrivals(by_client, failures))
+        valid = {client: by_client[client] for client in intake.updates.ids}
+        # Other strategies count the failures against the results, of which they may get only one.
+        shown = [] if self.wrapped.option("accept_failures", True) else failures
+        delivery = _Delivery(self.wrapped, server_round, valid, shown)
+        result = self.conclude(server_round, intake, delivery)
+        arrays = list(result.model.values())
+        return ndarrays_to_parameters(arrays) if result.report.updated else None, delivery.metrics
+
+    def _arrivals(
+        self, replies: Mapping[str, Fitted], failures: Iterable[Fitted | BaseException]
+    ) -> Iterator[Submission | Verdict]:
+        errors = {f[0].cid: f[1].status.message for f in failures if isinstance(f, tuple)}
+        for node in self._asked:
+            if node in errors:
+                reason = f"error: {printable(errors[node], 300)}"
+                yield Verdict(Status.NO_REPLY, reason, client=self.names[node])
+            elif self.names[node] not in replies:
+                yield silent(self.names[node])
+        for client, (_, result) in replies.items():
+            try:
+                yield Submission(client, decode_list(result.parameters), result.num_examples)
+            except InvalidReplyError as fault:
+                yield Verdict(Status.INVALID, str(fault), client=client)
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
+        return self.strategy.evaluate(server_round, parameters)
+
+    def configure_evaluate(  # type: ignore[override]
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Any:
+        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
+
+    def aggregate_evaluate(  # type: ignore[override]
+        self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
+    ) -> Any:
+        sound = [(p, res) for p, res in results if is_sound(res.loss) and res.num_examples >= 0]
+        if not any(res.num_examples for _, res in sound):
+            sound = []
+        claims = [res for _, res in sound]
+        metrics = uniform([res.metrics for res in claims])
+        same = [(p, replace(res, metrics=m)) for (p, res), m in zip(sound, metrics, strict=True)]
+        measure = partial(_measure, results=claims, metrics=metrics)
+        with self.wrapped.measuring("evaluate_metrics_aggregation_fn", measure):
+            return self.strategy.aggregate_evaluate(server_round, same, failures)
+
+
+class _Delivery:
+    """`metrics` holds the round's training metrics, once the strategy has given them."""
+
+    def __init__(
+        self, wrapped: Wrapped, number: int, replies: Mapping[str, Fitted], failures: list[Any]
+    ) -> None:
+        self.wrapped, self.number, self.replies, self.failures = wrapped, number, replies, failures
+        claims = [result.metrics for _, result in replies.values()]
+        self.uniform = dict(zip(replies, uniform(claims), strict=True))
+        self.metrics: dict[str, Any] = {}
+
+    def __call__(self, handed: Iterable[Handed], counted: Sequence[str]) -> Model | None:
+        counted = counted or list(self.replies)
+        real = [self.replies[client][1] for client in counted]
+        metrics = [self.uniform[client] for client in counted]
+        results = []
+        for client, model, count in handed:
+            proxy, result = self.replies[client or counted[0]]
+            counts = [res.num_examples for res in real]
+            own = self.uniform[client] if client else weighted_mean(metrics, counts)
+            arrays = ndarrays_to_parameters(list(model.values()))
+            weight: Any = as_count(count)  # a capped count may be a fraction
+            results.append((proxy, FitRes(result.status, arrays, weight, own)))
+        measure = partial(_measure, results=real, metrics=metrics)
+        with self.wrapped.measuring("fit_metrics_aggregation_fn", measure):
+            finish = self.wrapped.strategy.aggregate_fit
+            parameters, self.metrics = finish(self.number, results, self.failures)
+        return decode_list(parameters) if parameters else None
+
+
+def _measure(
+    function: Any, results: Sequence[FitRes | EvaluateRes], metrics: Sequence[Mapping[str, Any]]
+) -> Any:
+    claims, counts = [res.metrics for res in results], [res.num_examples for res in results]
+    return measured(lambda own: function([*zip(counts, own, strict=True)]), claims, claims, metrics)

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fedthorn.config.specs import Positive
+from fedthorn.strategies.core.defense import MAJORITY, Round
+from fedthorn.strategies.core.stage import Effect, remark
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.geometry import clip_factors, typical
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Scale each update down to at most `times` the round's median norm, or to a fixed `norm`.
+
+    Sun et al., Can You Really Backdoor Federated Learning?, 2019.
+    """
+
+    times: Positive = 1.0
+    norm: Positive | None = None
+    reshapes: ClassVar[bool] = True
+
+    def on_updates(self, updates: Updates, round: Round) -> Effect[Updates]:
+        norms = updates.norms
+        bound = self.norm or self.times * typical(norms)
+        remarks = [
+            remark(f"its norm of {norm:.3g} was cut to {bound:.3g}" if norm > bound else "")
+            for norm in norms
+        ]
+        return Effect(
+            updates.scaled(clip_factors(norms, bound)) if norms.max() > bound else updates,
+            remarks,
+            metrics={"clip_norm": bound},
+            protected=True if self.norm or len(updates) >= MAJORITY else None,
+        )

@@ -23,7 +23,6 @@ AT_SITES = {
     task.site_dataset: f"Each deployed site's own {task.name}; the sites also evaluate"
     for task in TASKS
 }
-IMAGE_MODELS, TEXT_MODELS = dict(Images.models), dict(Text.models)
 
 
 def task_of(config: Config) -> Task:
@@ -31,10 +30,6 @@ def task_of(config: Config) -> Task:
         if config.dataset in (*task.datasets, task.site_dataset):
             return task
     return next(task for task in TASKS if task.recognises(config))
-
-
-def is_text(dataset: str) -> bool:
-    return isinstance(task_of(Config(dataset=dataset)), Text)
 
 
 def dataset_name(given: str) -> str:

@@ -81,7 +81,7 @@ def tokenizer(model: str) -> Any:
     except Exception as error:  # the library has no common base for its errors
         raise InputError(f"Cannot load the tokenizer of {name}: {cause(error)} {advice}") from error
     # Without its files, the library makes a tokenizer of little but the special tokens.
-    if len(loaded) - len({*loaded.all_special_ids, *loaded.added_tokens_decoder}) < 2:
+    if len(loaded.get_vocab().keys() - {*loaded.all_special_tokens, *loaded.get_added_vocab()}) < 2:
         raise InputError(f"{name} has no tokenizer files, so every word is unknown. {advice}")
     return loaded
 

@@ -13,6 +13,9 @@ if not (Path(__file__).parent / "strategies").is_dir():
 if TYPE_CHECKING:
     from fedthorn.attacks.attack import Attack as Attack
     from fedthorn.attacks.attack import AttackContext as AttackContext
+    from fedthorn.attacks.attack import Scenario as Scenario
+    from fedthorn.attacks.backdoor import Backdoor as Backdoor
+    from fedthorn.attacks.triggers.trigger import Trigger as Trigger
     from fedthorn.detectors.gate import AnomalyGate as AnomalyGate
     from fedthorn.detectors.storage import load_detector as load_detector
     from fedthorn.errors import InputError as InputError
@@ -36,6 +39,7 @@ _HOMES = {
     "AnomalyGate": "detectors.gate",
     "Attack": "attacks.attack",
     "AttackContext": "attacks.attack",
+    "Backdoor": "attacks.backdoor",
     "Defended": "strategies.flower.defended",
     "Effect": "strategies.core.stage",
     "Examples": "tasks.examples",
@@ -45,8 +49,10 @@ _HOMES = {
     "RobustStrategy": "strategies.flower.robust",
     "Round": "strategies.core.defense",
     "RoundReport": "strategies.core.verdicts",
+    "Scenario": "attacks.attack",
     "Status": "strategies.core.verdicts",
     "Thorn": "strategies.flower.robust",
+    "Trigger": "attacks.triggers.trigger",
     "Updates": "strategies.core.updates",
     "Verdict": "strategies.core.verdicts",
     "aggregate": "strategies.aggregation",

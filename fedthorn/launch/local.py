@@ -5,17 +5,17 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
-import fedthorn
 from fedthorn.launch.capacity import share_machine
 from fedthorn.launch.processes import Kept, kept, scratch_folder
-from fedthorn.launch.watching import Runner, Watch, await_log, follow
+from fedthorn.launch.watching import Runner, Watch, await_log, follow, is_unfinished
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder
 
+_HOST_MODULE = "fedthorn.server_app.engines.host"
 # Slow to import, and safe to import before a fork. Users' plugins may be neither.
 _SHARED_IMPORTS = ("torch", "torchvision", "transformers")
 _VARIABLES = {
@@ -32,7 +32,7 @@ class Batch:
     """What the engine is told. Each of the `runs` is a folder and its number of workers."""
 
     modules: Sequence[str]
-    runs: Sequence[tuple[str, int]] = field(default=())
+    runs: Sequence[tuple[str, int]] = ()
     at_once: int = 1
     log: str = ""
 
@@ -48,32 +48,56 @@ class Batch:
 @contextmanager
 def local_engine() -> Iterator[Runner]:
     """The engine begins its imports at once. The runner can be used one time."""
-    scratch = scratch_folder()
-    early, final = Batch(_slow_imports()).write(scratch / "early.json"), scratch / "batch.json"
-    command = [sys.executable, "-P", "-m", "fedthorn.server_app.engines.host", early, final]
-    variables = _VARIABLES | {"PYTHONPATH": _import_path()}
-    with (
-        Path(os.devnull).open("wb") as nowhere,
-        kept(command, scratch, output=nowhere, variables=variables) as host,
-    ):
+    with _Host.started() as first:
 
         def run(folders: Sequence[RunFolder], log: Path, watch: Watch) -> None:
-            at_once, workers = share_machine([folder.config() for folder in folders])
-            runs = list(zip((str(f.path.resolve()) for f in folders), workers, strict=True))
-            log.touch()
-            Batch(_slow_imports(), runs, at_once, str(log.resolve())).write(final)
-            try:
-                completed = [follow(f, lambda: _why_ended(host), log, watch) for f in folders]
-                if not all(completed):
-                    await_log(lambda: _why_ended(host))
-            finally:
-                host.end()
+            waiting = list(folders)
+            first.work_through(waiting, log, watch)
+            while waiting:
+                with _Host.started() as host:
+                    host.work_through(waiting, log, watch)
 
         yield run
 
 
-def _why_ended(host: Kept) -> str | None:
-    return "The local engine's process was killed" if host.ended else None
+@dataclass(frozen=True)
+class _Host:
+    process: Kept
+    batch_file: Path
+
+    @classmethod
+    @contextmanager
+    def started(cls) -> Iterator["_Host"]:
+        scratch = scratch_folder()
+        early, final = Batch(_slow_imports()).write(scratch / "early.json"), scratch / "batch.json"
+        command: list[str | Path] = [sys.executable, "-P", "-m", _HOST_MODULE, early, final]
+        variables = _VARIABLES | {"PYTHONPATH": _import_path()}
+        with (
+            Path(os.devnull).open("wb") as nowhere,
+            kept(command, scratch, output=nowhere, variables=variables) as process,
+        ):
+            yield cls(process, final)
+
+    def work_through(self, waiting: list[RunFolder], log: Path, watch: Watch) -> None:
+        """Take each run off the list as it ends. If the host dies, that costs only one of them."""
+        unfinished = [folder for folder in waiting if is_unfinished(folder)]
+        at_once, workers = share_machine([folder.config() for folder in unfinished])
+        runs = list(zip((str(f.path.resolve()) for f in unfinished), workers, strict=True))
+        log.touch()
+        Batch(_slow_imports(), runs, at_once, str(log.resolve())).write(self.batch_file)
+        all_completed = True
+        try:
+            while waiting:
+                if not all_completed and self.process.ended and is_unfinished(waiting[0]):
+                    break
+                all_completed &= follow(waiting.pop(0), self._why_ended, log, watch)
+            if not all_completed:
+                await_log(self._why_ended)
+        finally:
+            self.process.end()
+
+    def _why_ended(self) -> str | None:
+        return "The local engine's process was killed" if self.process.ended else None
 
 
 def _slow_imports() -> list[str]:
@@ -82,8 +106,6 @@ def _slow_imports() -> list[str]:
 
 
 def _import_path() -> str:
-    """Where this process found its libraries and this very package."""
-    known = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    home = Path(fedthorn.__file__).parent.parent
-    checkout = [home] if (home / "pyproject.toml").is_file() else []
-    return os.pathsep.join(str(Path(path).resolve()) for path in (*checkout, *known) if path)
+    """The engine works in another folder, where a relative path would mean something else."""
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(path).resolve()) for path in paths if path)

@@ -29,8 +29,12 @@ def follow(folder: RunFolder, why_ended: WhyEnded, log: Path, watch: Watch) -> b
         time.sleep(POLL_SECONDS)
 
 
+def is_unfinished(folder: RunFolder) -> bool:
+    return bool(folder.summary()["status"] == "interrupted")
+
+
 def fail_unfinished(folder: RunFolder, cause: str, log: Path) -> None:
-    if folder.summary()["status"] == "interrupted":
+    if is_unfinished(folder):
         folder.fail(f"{cause}. See {log}, and continue with --resume.")
 
 

@@ -10,6 +10,7 @@ from io import BufferedRWPair
 from multiprocessing.connection import wait
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, Message, RecordDict
 from threadpoolctl import threadpool_limits
 
@@ -40,7 +41,7 @@ class Workers:
         busy: list[_Worker] = []
         allowed, hung = timeout or math.inf, 0
         try:
-            while busy or (waiting and 2 * hung <= len(turns)):
+            while busy or waiting:
                 while waiting and len(busy) < self.limit:
                     self._start(len(waiting), len(busy))
                     busy.append(self._idle.pop())
@@ -58,6 +59,8 @@ class Workers:
                         else:
                             worker.end()
                             hung += 1
+                if 2 * hung > len(turns):
+                    waiting.clear()
         finally:
             for worker in busy:
                 worker.end()
@@ -117,6 +120,7 @@ class _Worker:
 def _work(channel: socket.socket) -> None:
     enter_run()
     threadpool_limits(1)  # as in Ray's workers, so that sums have the same order
+    np.random.seed()  # or a plugin would draw the same numbers in every fork
     arrays: dict[str, ArrayRecord] = {}
     with suppress(EOFError, ConnectionError), channel.makefile("rwb") as file:
         _send(file, None)

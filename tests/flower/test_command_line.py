@@ -116,6 +116,20 @@ def test_a_worker_that_hangs_dies_or_raises_spares_later_rounds_and_runs(start, 
     assert model_bytes(sound) == model_bytes(run_here(tmp_path / "alone", **settings))
 
 
+def test_a_killed_engine_costs_a_comparison_one_run(start, tmp_path):
+    settings = ["clients=3", "samples-per-client=20", "rounds=100000,1,2"]
+    command = start([FEDTHORN, "compare", *settings, "--out", "out"], tmp_path / "work")
+    out = tmp_path / "work/out"
+    command.until(lambda: command.process.poll() is not None or any(out.glob("*/checkpoints")))
+    (keeper,) = command.process.children()
+    (host,) = keeper.children()
+    host.kill()
+    assert command.finish() == 1
+    assert "engine's process was killed" in command.output
+    assert [row["status"] for row in results(out)] == ["failed", "completed", "completed"]
+    assert command.named("") == []
+
+
 def test_an_engine_that_has_threads_does_not_fork(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()\n"

@@ -31,7 +31,7 @@ def _inside_a_run():
 
 @pytest.fixture
 def one_flower_at_a_time(tmp_path_factory):
-    """Flower drops a task whose process needs over 30 s to start, as it may beside a dozen more."""
+    """Flower and Ray give their processes 30 s to start, which is short beside a dozen others."""
     base = tmp_path_factory.getbasetemp()
     with FileLock((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "flower.lock"):
         yield

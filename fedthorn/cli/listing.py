@@ -13,6 +13,7 @@ from fedthorn.config.specs import describe
 from fedthorn.detectors.responses import RESPONSES
 from fedthorn.strategies.choices import STRATEGIES
 from fedthorn.strategies.defenses import DEFENSES
+from fedthorn.strategies.stages import STAGES
 from fedthorn.tasks.catalog import AT_SITES, DATASETS, MODELS
 from fedthorn.tasks.partitions import PARTITIONS
 
@@ -31,6 +32,7 @@ def print_choices() -> None:
         "attack": _described(ATTACKS) | {"none": "Nobody attacks."} | own,
         "trigger": {"auto": "The attack's own."} | _described(TRIGGERS) | own,
         "defense": _described(DEFENSES) | own,
+        "stages, joined to a defense as in defense=clip+median": _described(STAGES),
         "strategy": _described(STRATEGIES),
         "on-alarm": _described(RESPONSES) | {"a defense": "That defense takes the round."},
     }
@@ -39,7 +41,7 @@ def print_choices() -> None:
         table.add_column(style="bold", min_width=19, no_wrap=True)
         for name, description in choices.items():
             table.add_row(name, description)
-        console.print(f"{key}=", style="bold underline")
+        console.print(key if "=" in key else f"{key}=", style="bold underline")
         console.print(table, "", soft_wrap=False)
     console.print(f"All keys: {', '.join(KEYS)}", soft_wrap=False)
 

@@ -19,7 +19,7 @@ from fedthorn.errors import RunError
 from fedthorn.runs.folder import Record
 from fedthorn.server_app.engines.deadline import exchange
 from fedthorn.strategies.choices import proximal_mu
-from fedthorn.strategies.flower.replies import registered_names
+from fedthorn.strategies.flower.names import registered_names
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
 from fedthorn.tasks.data import Data, Split, prepare, prepare_test_set

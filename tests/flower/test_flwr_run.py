@@ -1,6 +1,10 @@
 """Flower's own command line. uv is offline here, so a run that tried to download would fail."""
 
 import re
+import shutil
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,11 +13,23 @@ from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN, private_flower
 from tests.support import ROOT
 
-pytestmark = pytest.mark.usefixtures("one_flower_at_a_time")
+# As in Flower's simulation: one thread imports the ServerApp, and another looks for the ClientApp.
+RACE = """
+import pathlib, sys, threading, time
+from flwr.supercore.object_ref import validate
+
+bundle, client = sys.argv[1:]
+sys.path.insert(0, bundle)
+importing, is_dir = threading.Event(), pathlib.Path.is_dir
+pathlib.Path.is_dir = lambda path: importing.set() or time.sleep(0.3) or is_dir(path)
+threading.Thread(target=__import__, args=["fedthorn"]).start()
+importing.wait()
+assert validate(client, project_dir=bundle) == (True, None)
+"""
 
 
 @pytest.fixture
-def flwr_run(start, tmp_path):
+def flwr_run(one_flower_at_a_time, start, tmp_path):
     """`flwr run` gives a SuperLink that it starts 15 s, and 0.4 s to answer. This one can wait."""
     variables = private_flower(tmp_path / "home")
     port = variables["FLWR_LOCAL_SUPERLINK_HTTP_API_PORT"]
@@ -39,6 +55,17 @@ def flwr_run(start, tmp_path):
         return command
 
     return run
+
+
+def test_flower_finds_the_client_app_while_the_server_app_is_being_imported(tmp_path):
+    def links(folder, names):  # Flower's bundle drops them
+        return [name for name in names if Path(folder, name).is_symlink()]
+
+    for name in ("fedthorn", "client_app"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=links)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    client = project["tool"]["flwr"]["app"]["components"]["clientapp"]
+    subprocess.run([sys.executable, "-c", RACE, tmp_path, client], cwd=tmp_path, check=True)
 
 
 def test_this_project_is_a_flower_app(flwr_run):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
+from PIL import Image
 
 from fedthorn import InputError
 from fedthorn.cli.main import main
@@ -14,6 +15,7 @@ from fedthorn.config.settings import read_arguments
 from fedthorn.config.specs import Spec
 from fedthorn.launch.plan import _name, combinations, make_plan
 from fedthorn.launch.resolve import resolve
+from fedthorn.tasks.classes import at_sites
 from tests.support import ROOT, config, write_reviews
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -123,7 +125,14 @@ def test_files_and_arguments_as_people_type_them(tmp_path):
         ("[train]\nrounds = 1", "table"),
         ("attack = cba", "quotes"),
         ("seed = [1, 2]", "compare"),
+        ("seed = [[1], [2]]", "nests lists"),
+        ("seed = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("seed = " + "{a=" * 5000 + "1" + "}" * 5000, "nested too deeply"),
+        ("a." * 400_000 + "a = 1", "nested too deeply"),
+        ("[" + '"a" . ' * 100_000 + "a]", "nested too deeply"),
+        ("seed = " + "9" * 5000, "not valid TOML"),
     ],
+    ids=lambda text: text[:12],
 )
 def test_bad_config_files(fedthorn, tmp_path, content, message):
     (tmp_path / "bad.toml").write_text(content)
@@ -162,6 +171,56 @@ def test_a_resolved_config_resolves_to_itself():
         50,
     )
     assert resolve(resolved.to_dict()) == resolved
+
+
+def class_folders(root, names):
+    for name in names.split():
+        (root / name).mkdir()
+        for grey in range(4):
+            Image.new("L", (8, 8), grey).save(root / name / f"{name}-{grey}.png")
+    return str(root)
+
+
+@pytest.mark.parametrize(
+    ("names", "typed", "position"),
+    [
+        *(("1 2 3 4 5", typed, 0) for typed in ("1", 1, "1.0", "0")),
+        ("10 20 70", "70", 2),
+        ("10 20 70", "1", 1),
+        ("-1 0 1", -1, 0),
+        ("A a b", "a", 1),
+        ("cat dog fox", "DOG", 1),
+        ("cat dog fox", "All", "all"),
+        ("all none some", "all", 0),
+    ],
+)
+def test_a_label_wins_over_a_position_until_it_is_resolved(tmp_path, names, typed, position):
+    resolved = config(dataset=class_folders(tmp_path, names), source_class=typed)
+    assert resolved.source_class == position
+    assert resolve(resolved.to_dict()) == resolved
+
+
+def test_a_label_waits_for_the_sites_to_name_theirs():
+    run = config(dataset="site-images", attack="cba", source_class=1, target_class="5")
+    assert resolve(run.to_dict()) == run
+    for names, positions in (("12345", [0, 4]), ("abcdef", [1, 5])):
+        assert [at_sites(run, names)[key] for key in ("source-class", "target-class")] == positions
+    with pytest.raises(InputError, match="no target-class '5'"):
+        at_sites(run, "abc")
+
+
+def test_a_label_cannot_steer_the_terminal(tmp_path):
+    with pytest.raises(InputError, match=r"0 \(\\x1b\[2j\)") as refusal:
+        config(dataset=class_folders(tmp_path, "\x1b[2J ok"), source_class="\x1b[H")
+    assert str(refusal.value).isprintable()
+
+
+@pytest.mark.parametrize("key", ["seed", "dataset", "gate", "model"])
+def test_a_long_first_setting_is_a_setting(fedthorn, key):
+    status, output = fedthorn("run", f"{key}={'x' * 300}")
+    assert status == 2
+    assert key in output
+    assert "too long" not in output
 
 
 def test_compare_splits_outside_parentheses_and_adds_the_control():

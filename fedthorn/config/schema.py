@@ -119,6 +119,8 @@ class Config(Settings):
     poison_rate: Proportion = 0.5
     source_class: CountOrZero | Literal["all"] = 0
     target_class: CountOrZero = 5
+    source_label: str = ""
+    target_label: str = ""
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
     strategy: Annotated[str, Mark.SPEC] = "fedavg"

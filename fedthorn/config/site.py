@@ -1,9 +1,8 @@
 """What a deployed site decides for itself. The server's run config cannot change any of it."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fedthorn.config.schema import Device, Mark, Proportion, Settings
-from fedthorn.config.specs import CountOrZero
 
 
 class Site(Settings):
@@ -18,5 +17,5 @@ class Site(Settings):
     attack: str = "none"
     trigger: str = "auto"
     poison_rate: Proportion = 0.5
-    source_class: CountOrZero | Literal["all"] | None = None
-    target_class: CountOrZero | None = None
+    source_class: str | None = None
+    target_class: str | None = None

@@ -18,7 +18,7 @@ from fedthorn.errors import InputError, unknown
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
 from fedthorn.strategies.defenses import make_defense
-from fedthorn.tasks import catalog, labels
+from fedthorn.tasks import catalog, classes
 from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
 
 
@@ -31,7 +31,8 @@ def resolve(settings: Mapping[str, object]) -> Config:
     for key, value in given.items():
         if isinstance(value, list):
             raise InputError(f"'{key}' has several values. Use `fedthorn compare` for that.")
-    wanted_classes = {key: given.pop(key) for key in CLASS_KEYS if key in given}
+    wanted = classes.wanted_classes(given)
+    given = {key: value for key, value in given.items() if key not in CLASS_KEYS}
     if str(given.get("train-layers")).lower() == "all":
         del given["train-layers"]
     if isinstance(given.get("device"), str):
@@ -44,18 +45,16 @@ def resolve(settings: Mapping[str, object]) -> Config:
     defaults = {k: value for k, value in task.derived(config, given).items() if k not in given}
     config = Config.checked(config.to_dict() | defaults)
 
-    derived: dict[str, object] = {"target-class": 1, **wanted_classes}
-    if dataset not in catalog.AT_SITES:  # whose classes are not known until the sites answer
-        classes = catalog.class_names(config)
+    if dataset in catalog.AT_SITES:
+        chosen = {"target-class": 1, **classes.deferred(wanted)}
+    else:
+        names = catalog.class_names(config)
         if isinstance(partition := make_partition(config.partition), SoleClass):
-            partition.class_number(classes)
-        derived["target-class"] = min(5, len(classes) - 1)
-        derived |= {key: _class_number(key, name, classes) for key, name in wanted_classes.items()}
-    config = Config.checked(config.to_dict() | derived)
-    if measures_success(config) and config.source_class == config.target_class:
-        raise InputError(
-            f"source-class and target-class are both {config.source_class}. Choose two classes."
-        )
+            partition.class_number(names)
+        chosen = {"target-class": min(5, len(names) - 1), **classes.numbered(wanted, names)}
+    config = Config.checked(config.to_dict() | chosen)
+    if measures_success(config):
+        classes.check_distinct(config)
     return config
 
 
@@ -90,12 +89,6 @@ def _check_specs(config: Config) -> None:
     make_strategy(config.strategy)
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
     trigger_of(config)
-
-
-def _class_number(key: str, value: object, classes: tuple[str, ...]) -> int | str:
-    if key == "source-class" and labels.tidy(value) == "all" not in map(labels.tidy, classes):
-        return "all"
-    return labels.class_number(key, value, classes)
 
 
 def _absolute(path: str | Path) -> str:

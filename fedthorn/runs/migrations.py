@@ -18,6 +18,8 @@ MEANT_BY_ABSENCE: Record = {
     "strategy": "fedavg",
     "engine": "auto",
     "tensorboard": False,
+    "source-label": "",
+    "target-label": "",
     "image-range": "0..65535",
 }
 # Options whose default has changed since format 1, with the default of that time.

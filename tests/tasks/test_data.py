@@ -8,8 +8,8 @@ from fedthorn.tasks.catalog import load_source
 from fedthorn.tasks.data import prepare, split_rows
 from fedthorn.tasks.devices import choose_device
 from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.images.networks import NETWORKS
 from fedthorn.tasks.learner import Hooks, Learner, steps_per_epoch
-from fedthorn.tasks.networks import NETWORKS
 from tests.support import config, model_bytes, run_here
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

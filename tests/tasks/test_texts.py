@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForSequenceClassification
 
 from fedthorn import InputError
+from fedthorn.tasks.catalog import class_names
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import Learner, make_learner
 from fedthorn.tasks.text import pretrained
@@ -82,6 +83,22 @@ def test_a_tab_separated_file_without_quoting_keeps_its_quotes(tmp_path):
 def test_numbers_are_one_label_however_written_and_sort_as_numbers(tmp_path):
     (tmp_path / "n.csv").write_text("text;label\na;10\nb;2\nc;2.0\nd;10,0\n")
     assert texts.load(str(tmp_path / "n.csv"), tmp_path, "text", "label").classes == ("2", "10")
+
+
+def numbered_table(path, labels):
+    path.write_text(table([(f"text {n}", label) for n, label in enumerate(labels.split() * 2)]))
+    return config(dataset=str(path), model=SMALL_BERT)
+
+
+@pytest.mark.parametrize("labels", ["1 10 1,000 10,000", "500 1.000 2.000", "1.1 1.10"])
+def test_different_numbers_stay_different_labels(tmp_path, labels):
+    assert class_names(numbered_table(tmp_path / "n.csv", labels)) == tuple(labels.split())
+
+
+@pytest.mark.parametrize("labels", ["1 1.000", "1,000 1000", "1,000 1.000", "01 1", "001 01"])
+def test_numbers_that_may_be_one_label_or_two_are_refused(tmp_path, labels):
+    with pytest.raises(InputError, match="'{}' and '{}', which may be".format(*labels.split())):
+        numbered_table(tmp_path / "n.csv", labels)
 
 
 @given(

@@ -139,7 +139,9 @@ class Images(Task):
         return config.image_channels, config.image_size, config.image_size
 
     def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
-        return inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32) / 255
+        flat = inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32)
+        flat /= 255
+        return flat
 
     def shifted(self, inputs: NDArray[Any]) -> NDArray[Any]:
         faded: NDArray[Any] = np.rint(0.6 * np.arange(256) + 0.25 * 255).astype(np.uint8)[inputs]

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fedthorn.errors import InputError
 
@@ -111,7 +111,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
             if image.mode == "F":
                 raise ValueError("its pixels are floating-point numbers, whose range is unknown")
             yield image
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise _UnknownFormatError(
             f"Cannot read {path}: it is damaged, or in a format that is not read. Remove it, or "
             "save it as PNG, JPEG, TIFF, WebP, AVIF, BMP or GIF."

@@ -63,8 +63,8 @@ gated)
   fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
   ;;
 distilbert)
-  fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume
+  fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume-or-start
   fedthorn run "${distilbert[@]}" seed=4 clients=6 rounds=2 test-samples=20 gate=default \
-    attack=label-flip poison-rate=1.0 malicious-fraction=0.1 --out runs/distilbert-flipped --resume
+    attack=label-flip poison-rate=1.0 malicious-fraction=0.1 --out runs/distilbert-flipped --resume-or-start
   ;;
 esac

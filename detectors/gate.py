@@ -45,6 +45,7 @@ class AnomalyGate(Defended):
             arguments = {name: getattr(strategy, name) for name in _INHERITED} | given
             arguments["defense"] = strategy.pipeline
             on_round = _both(on_round, strategy.on_round)
+            strategy.follower = None  # the gate writes its folder
         arguments.setdefault("defense", "fedavg")
         super().__init__(strategy, on_round=on_round, **arguments)
         self.guard(Gate.of(detector, on_alarm))

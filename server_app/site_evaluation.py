@@ -5,7 +5,7 @@ from statistics import median
 
 from flwr.app import Message
 
-from fedthorn.runs.folder import Record
+from fedthorn.runs.formats import Record
 from fedthorn.strategies.core.validation import finite_number
 from fedthorn.tasks.evaluation import UNMEASURED
 
@@ -13,18 +13,23 @@ from fedthorn.tasks.evaluation import UNMEASURED
 MIN_REPORTS = 3
 
 
-def median_figures(replies: Iterable[Message]) -> tuple[Record, list[str]]:
+def median_figures(replies: Iterable[Message], classes: int) -> Record:
     """Each figure's median over the sites, unweighted, since counts are claims too; and notes."""
-    claims = [
-        reply.content.metric_records.get("metrics") for reply in replies if reply.has_content()
-    ]
-    figures: Record = {}
-    for name in UNMEASURED:
-        numbers = (finite_number(claim.get(name)) for claim in claims if claim)
-        valid = [number for number in numbers if number is not None and 0 <= number <= 1]
-        figures[name] = median(valid) if len(valid) >= MIN_REPORTS else None
-    if figures["accuracy"] is not None:
-        return figures, []
-    return figures, [
-        f"Accuracy is not reported: it takes {MIN_REPORTS} sites' figures to outvote one that lies."
-    ]
+    records = (r.content.metric_records.get("metrics") for r in replies if r.has_content())
+    claims = [record for record in records if record]
+    figures: Record = {name: _median(claim.get(name) for claim in claims) for name in UNMEASURED}
+    lists = (claim.get("recalls") for claim in claims)
+    recalls = [row for row in lists if isinstance(row, list) and len(row) == classes]
+    medians = [_median(row[at] for row in recalls) for at in range(classes)]
+    figures["recalls"] = medians if any(value is not None for value in medians) else None
+    # A site's commonest class may fill most of its data, but no one guess is right at every site.
+    figures["majority_share"] = None
+    if figures["accuracy"] is None:
+        why = f"it takes {MIN_REPORTS} sites' figures to outvote one that lies"
+        figures["notes"] = [f"Accuracy is not reported: {why}."]
+    return figures
+
+
+def _median(claims: Iterable[object]) -> float | None:
+    valid = [n for n in map(finite_number, claims) if n is not None and 0 <= n <= 1]
+    return median(valid) if len(valid) >= MIN_REPORTS else None

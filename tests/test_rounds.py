@@ -4,13 +4,17 @@ import gc
 import json
 import tracemalloc
 
+import numpy as np
 import pytest
 import safetensors.numpy
-from flwr.app import Error
+from flwr.app import Error, Message, MetricRecord, RecordDict
 
 from fedthorn import InputError
 from fedthorn.errors import RunError
+from fedthorn.reporting.report import write_report
+from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.strategies.defenses import DEFENSES
+from fedthorn.tasks.data import prepare
 from tests.support import config, model_bytes, run_here
 
 SMALL = {"clients": 10, "fraction_train": 0.8, "samples_per_client": 30, "local_epochs": 1}
@@ -123,3 +127,43 @@ def test_nothing_of_a_rounds_size_is_kept_from_round_to_round(tmp_path):
     finally:
         tracemalloc.stop()
     assert held[50] - held[10] < 3 * len(model_bytes(folder))
+
+
+def test_each_class_has_its_recall_in_the_records_and_the_summary(tmp_path):
+    folder = run_here(tmp_path, rounds=2, source_class=3, **SMALL)
+    last, labels = folder.records()[-1], prepare(folder.config()).test.labels
+    assert folder.summary()["recalls"] == last["recalls"]
+    assert last["recalls"][3] == last["class_recall"]
+    weighted = np.average(last["recalls"], weights=np.bincount(labels))
+    assert weighted == pytest.approx(last["accuracy"])
+
+
+def test_sites_outvote_a_liar_on_each_recall():
+    def reply(recalls):
+        metrics = MetricRecord({"accuracy": 0.5, "recalls": recalls})
+        return Message(RecordDict({"metrics": metrics}), 1, "evaluate")
+
+    claims = [
+        [0.8, 0.1, -1.0],
+        [0.9, 0.2, 0.7],
+        [0.0, 1.0, 0.7],
+        [1.0],
+        [float("nan"), 9.0, -1.0],
+        0.3,
+    ]
+    assert median_figures(map(reply, claims), 3)["recalls"] == [0.8, 0.2, None]
+
+
+def test_attackers_with_nothing_to_poison_are_named(tmp_path):
+    settings = {"attack": "cba", "clients": 3, "samples_per_client": 2, "rounds": 1, "seed": 1}
+    folder = run_here(tmp_path, **settings)
+    (attacker,) = folder.summary()["attackers"]
+    assert 0 not in prepare(folder.config()).share(int(attacker)).labels
+    page = write_report(tmp_path).read_text()
+    assert f"1 of 1 attackers ({attacker}) held no examples of the source class" in page
+
+
+def test_a_clients_words_are_not_taken_for_divergence(tmp_path):
+    with pytest.raises(RunError, match="NaN in my disk") as failure:
+        run_here(tmp_path, lambda *_: Error(2, "NaN in my disk"), clients=3, rounds=1)
+    assert "diverged" not in str(failure.value)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from rich.table import Table
 
-from fedthorn.cli.progress import console, run_with_progress
-from fedthorn.errors import RunError, escaped, printable
+from fedthorn.cli.progress import run_with_progress
+from fedthorn.cli.terminal import console
+from fedthorn.errors import RunError, printable
 from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.simulation import simulator
@@ -26,8 +27,8 @@ def compare_all(arguments: Sequence[str], out: Path | None) -> None:
         values = (printable(group.settings[key]) for key in comparison.keys)
         table.add_row(*values, *map(group.shown, COLUMNS))
     console.print("", table, "", soft_wrap=False)
-    console.print(escaped(" ".join(comparison_headline(comparison))), soft_wrap=False)
-    console.print(escaped(f"Results: {out / 'results.csv'}\nReport: {report}"))
+    console.print(" ".join(comparison_headline(comparison)), soft_wrap=False)
+    console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
     check_completed(comparison)
 
 
@@ -43,7 +44,7 @@ def run_plan(plan: Plan, out: Path | None, label: str) -> Path:
             preflight(run.config)
         out = out or fresh_path(label)
         with exclusively(out):
-            console.print(escaped(f"{len(plan.runs)} run(s). Writing to {out}"))
+            console.print(f"{len(plan.runs)} run(s). Writing to {out}")
             if stale := sum(bool(run.supersedes) for run in waiting):
                 console.print(
                     f"The data, model, plugins or detector of {stale} stored run(s) have changed "
@@ -56,7 +57,7 @@ def run_plan(plan: Plan, out: Path | None, label: str) -> Path:
                 run_with_progress(runs, out / "flower.log", runner)
             except KeyboardInterrupt:
                 again = f"Interrupted. Continue with the same command and --out {out}"
-                console.print(escaped(again))
+                console.print(again)
                 raise
     return out
 

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from fedthorn.cli.terminal import console
 from fedthorn.config.schema import Config
-from fedthorn.errors import InputError, RunError, escaped
+from fedthorn.errors import InputError, RunError
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.launch.simulation import simulator
@@ -58,20 +59,19 @@ def run_one(
 
 
 def _train(folder: RunFolder, config: Config, runner: Runner, superlink: str | None) -> None:
-    from fedthorn.cli.progress import console, run_with_progress
+    from fedthorn.cli.progress import run_with_progress
 
     who = f"{config.clients} " + ("sites" if superlink else f"clients, attack {config.attack}")
-    console.print(escaped(f"{config.defense} on {config.dataset}, {who}. Writing to {folder.path}"))
+    console.print(f"{config.defense} on {config.dataset}, {who}. Writing to {folder.path}")
     try:
         run_with_progress({folder: ("", config)}, folder.log_file, runner)
     except KeyboardInterrupt:
         again = f"--out {folder.path} --resume" + (f" --superlink {superlink}" if superlink else "")
-        console.print(escaped(f"Interrupted. Continue with: fedthorn run {again}"))
+        console.print(f"Interrupted. Continue with: fedthorn run {again}")
         raise
 
 
 def _conclude(folder: RunFolder) -> None:
-    from fedthorn.cli.progress import console
     from fedthorn.reporting.report import write_report
     from fedthorn.reporting.run_page import run_warnings
     from fedthorn.reporting.run_sentences import run_headline
@@ -81,6 +81,6 @@ def _conclude(folder: RunFolder) -> None:
     if summary["status"] == "completed":
         lines.append(run_headline(folder.settings(), summary, records))
     for line in (*lines, f"Report: {report}"):
-        console.print(escaped(" ".join(line.splitlines())))
+        console.print(" ".join(line.splitlines()))
     if summary["status"] != "completed":
         raise RunError(f"The run failed. {summary['error']}")

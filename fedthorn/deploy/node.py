@@ -9,7 +9,9 @@ from typing import NoReturn
 import tomli_w
 
 from fedthorn.attacks import make_attack
+from fedthorn.attacks.triggers import make_trigger
 from fedthorn.config.plugins import look_in
+from fedthorn.config.schema import Mark
 from fedthorn.config.settings import read_toml
 from fedthorn.config.site import Site
 from fedthorn.deploy.admission import UnreachableError, ask_admission
@@ -22,7 +24,7 @@ from fedthorn.tasks.own_data import own_labels
 RETRY_SECONDS = 3
 # A server that has just restarted behind its proxy needs a moment to register the keys again.
 REFUSALS_AFTER_A_SESSION = 3
-_PATHS = ("data", "data-dir", "plugin-dir")
+_PATHS = Site.keys_marked(Mark.PATH)
 
 
 def read_site(folder: Path, typed: Mapping[str, object]) -> tuple[str, Site]:
@@ -67,6 +69,8 @@ def _check(site: Site, say: Callable[[str], object]) -> None:
     """Find a mistake now, in front of the site's operator, and not in the first round."""
     look_in(site.plugin_dir)
     make_attack(site.attack)
+    if site.trigger != "auto":
+        make_trigger(site.trigger)
     if site.attack != "none":
         say(f"This site attacks, with {site.attack}.")
     if site.device.startswith("cuda"):

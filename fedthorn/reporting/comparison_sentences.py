@@ -86,10 +86,10 @@ def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
     if not done:
         return "no run finished."
     control = next((group for group in done if group.config == control_of(group.config)), None)
-    if done[0].values("attack_success"):
-        return _backdoor_verdict(control, [group for group in done if group is not control])
     if not any(run.summary.get("attackers") for run in done[0].runs):
         return _best_accuracy(done, _most_seeds(done))
+    if done[0].values("attack_success"):
+        return _backdoor_verdict(control, [group for group in done if group is not control])
     clean = _unattacked(comparison, done[0])
     before, after = (group.by_seed("accuracy") if group else {} for group in (clean, control))
     losses = {seed: before[seed] - after[seed] for seed in before.keys() & after.keys()}

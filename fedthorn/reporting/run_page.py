@@ -22,6 +22,7 @@ CURVES = {
     "accuracy": "Accuracy",
     "attack_success": "Attack success",
     "class_recall": "Recall of the source class",
+    "odd_site_accuracy": "Accuracy at the odd site",
 }
 
 

@@ -9,9 +9,10 @@ from fedthorn.runs.formats import Record
 
 
 def protection(settings: Mapping[str, Any]) -> str:
-    defense, gate, on_alarm = settings["defense"], settings["gate"], settings["on-alarm"]
+    defense, gate = settings["defense"], settings["gate"]
     if gate == "off":
         return str(defense)
+    on_alarm = settings["on-alarm"]
     name = "the gate" if gate == "default" else f"the gate {gate}"
     return f"{defense} behind {name}" + (
         "" if on_alarm == "exclude" else f" (on alarm: {on_alarm})"
@@ -32,7 +33,8 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
         text += f"ran {rounds}"
         text += ", but no site could evaluate the model" if summary.get("deployed") else ""
     if (success := summary["attack_success"]) is not None:
-        text += f", and the backdoor worked on {success:.1%} of triggered inputs"
+        what = "the trigger alone" if summary.get("attackers") == [] else "the backdoor"
+        text += f", and {what} worked on {success:.1%} of triggered inputs"
         if (peak := summary["attack_success_peak"]) is not None:
             text += f" ({peak:.1%} at its peak)"
     if settings["gate"] != "off":
@@ -50,7 +52,10 @@ def _who(settings: Record, summary: Record, records: Sequence[Record]) -> str:
     if summary.get("deployed"):
         return f"{len(summary['sites'])} sites"
     if attackers := len(summary["attackers"]):
-        return f"{attackers} of {settings['clients']} clients running {settings['attack']}"
+        trigger = (
+            "" if settings["trigger"] == "auto" else f" with the trigger {settings['trigger']}"
+        )
+        return f"{attackers} of {settings['clients']} clients running {settings['attack']}{trigger}"
     return "no attack"
 
 

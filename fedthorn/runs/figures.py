@@ -21,7 +21,7 @@ def summarise(records: Sequence[Record]) -> Record:
         values = [record[key] for record in evaluated if record.get(key) is not None]
         figures[key] = values[-1] if values else None
         figures[f"{key}_last5"] = fmean(values[-5:]) if values else None
-    for key in ("recalls", "majority_share"):
+    for key in ("recalls", "majority_share", "odd_site_accuracy"):
         figures[key] = evaluated[-1].get(key) if evaluated else None
     for key in filter(lambda key: any(key in record for record in records), APP_METRICS):
         figures[key] = next(record[key] for record in reversed(records) if key in record)

@@ -11,7 +11,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from safetensors.numpy import load_file
 
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import read_toml
-from fedthorn.errors import InputError, printable
+from fedthorn.errors import InputError, RunError, cause, printable
 from fedthorn.runs import migrations
 from fedthorn.runs.checkpoints import Checkpoint, Checkpoints
 from fedthorn.runs.files import remove_scratch_files, write_text
@@ -41,6 +41,7 @@ from fedthorn.runs.formats import Record as Record
 SUMMARY, RECORDS, CONFIG = "summary.json", "rounds.jsonl", "config.toml"
 MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
 FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
+_TRAINING_LOCK = ".training.lock"
 
 # Digests of the user's own files: under the key that names them, and all code under "plugins".
 Content = Mapping[str, str]
@@ -223,8 +224,8 @@ class RunFolder:
 
     def begin_with(self, settings: Record, facts: Record) -> None:
         """A run counts as interrupted until it ends, since a killed process cannot say so."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self.training():  # a deployed ServerApp can outlive the command that submitted it
+        # A deployed ServerApp can outlive the command that submitted it.
+        with exclusively(self.path, "Flower run", _TRAINING_LOCK):
             remove_scratch_files(self.path)
         known: Record = {"rounds": 0, "accuracy": None, "attack_success": None, "checksums": {}}
         known |= {"first_format": FORMATS["run"], "content": {}}
@@ -247,8 +248,15 @@ class RunFolder:
         for path in self.copies(RECORDS):
             write_text(path, text.decode())
 
-    def training(self) -> AbstractContextManager[None]:
-        return exclusively(self.path, "Flower run", ".training.lock")
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Hold the folder while a loop writes to it, and record the error that ends it."""
+        with exclusively(self.path, "Flower run", _TRAINING_LOCK):
+            try:
+                yield
+            except Exception as error:
+                self.fail(str(error) if isinstance(error, InputError | RunError) else cause(error))
+                raise
 
     def write_summary(self, summary: Record, status: str) -> None:
         for path in reversed(self.copies(SUMMARY)):

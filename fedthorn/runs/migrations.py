@@ -23,7 +23,7 @@ MEANT_BY_ABSENCE: Record = {
     "image-range": "0..65535",
 }
 # Options whose default has changed since format 1, with the default of that time.
-_FIRST_DEFAULTS: dict[str, Record] = {}
+_FIRST_DEFAULTS: dict[str, Record] = {"rlr": {"clip": None}, "foolsgold": {"clip": None}}
 _DEFENSE_KEYS = ("defense", "on-alarm")
 
 

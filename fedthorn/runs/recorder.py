@@ -23,7 +23,7 @@ class Recorder:
     """Takes a folder that has been begun back to its last sound checkpoint, and on from there.
 
     Attributes:
-        checkpoint: Where to go on from, or None to start.
+        checkpoint: Where to go on from, until `start`. None means from the beginning.
         records: One for each finished round.
         facts: What the summary holds beside the figures. Changes are written with the next round.
     """
@@ -46,6 +46,7 @@ class Recorder:
             self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
         if self._board:
             self._board.restart(self.records)
+        self.checkpoint = None  # it is as large as the model, and then some
         self._publish(model)
 
     def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
@@ -66,13 +67,16 @@ class Recorder:
     def finish(self) -> None:
         if self._board:
             self._board.close()
-        self.folder.write_summary(self._summary(), "completed")
+        self.mark("completed")
+
+    def mark(self, status: str) -> None:
+        self.folder.write_summary(self._summary(), status)
 
     def _publish(self, model: Arrays) -> None:
         with replacing(self.folder.path / MODEL) as scratch:
             save_file(contiguous(model), scratch, {"format": "pt"})
             self._checksums[MODEL] = file_checksum(scratch)
-        self.folder.write_summary(self._summary(), "interrupted")
+        self.mark("interrupted")
 
     def _summary(self) -> Record:
         checksums = self._checksums | {RECORDS: self._records_digest.hexdigest()}

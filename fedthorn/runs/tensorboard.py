@@ -1,5 +1,6 @@
 """A run's records as TensorBoard scalars."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,16 +32,22 @@ class TensorBoard:
         self._writer = None
 
     def _write(self, record: Record) -> None:
-        if self._writer is None:
-            from tensorboardX import SummaryWriter
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.summary import scalar
 
+        if self._writer is None:  # SummaryWriter would queue the events, and a kill lose them
+            self.folder.mkdir(exist_ok=True)
             # Files are named by the second, and one second can see several.
-            self._writer = SummaryWriter(str(self.folder), filename_suffix=f".{record['round']}")
+            self._writer = EventsWriter(
+                str(self.folder.resolve() / "events"), f".{record['round']}"
+            )
         tally = Counter(client["status"] for client in record["clients"])
         tally["excluded"] = tally["rejected"] + tally["invalid"] + tally["no-reply"]
         shown = {key: record[key] for key in record.keys() - {"round", "attackers"}}
         for tag, value in _scalars("", shown | {"clients": tally}):
-            self._writer.add_scalar(tag, value, record["round"])
+            event = Event(summary=scalar(tag, value), step=record["round"], wall_time=time.time())
+            self._writer.write_event(event)
 
 
 def _scalars(tag: str, value: object) -> Iterator[tuple[str, float]]:

@@ -24,6 +24,11 @@ class InvalidReplyError(Exception):
     """Why one client's reply cannot be used."""
 
 
+class NotFiniteError(InvalidReplyError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"'{name}' holds NaN or infinity")
+
+
 @dataclass(frozen=True)
 class Submission:
     """What one client claims, before any check."""
@@ -40,12 +45,14 @@ class Intake:
     Attributes:
         unsent: The arrays that most clients do not return, which stay as they are.
         first: Whether the clients made the model themselves, as none was sent.
+        diverged: How many replies were refused for values that are not finite.
     """
 
     updates: Updates
     refused: tuple[Verdict, ...]
     unsent: tuple[str, ...] = ()
     first: bool = False
+    diverged: int = 0
 
 
 def receive(
@@ -69,8 +76,11 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
         try:
             return valid_count(arrival.count), valid_model(arrival.arrays, base, layout, unsent)
         except InvalidReplyError as fault:
+            if isinstance(fault, NotFiniteError):
+                diverged.append(arrival.client)
             return Verdict(Status.INVALID, str(fault), client=arrival.client)
 
+    diverged: list[str] = []
     ordered = sorted(arrivals, key=lambda arrival: client_order(arrival.client))
     unsent = _unsent(base, layout, _claimed_models(ordered))
     results = in_order(checked, ordered) if layout.size > THREADED_SIZE else map(checked, ordered)
@@ -85,7 +95,7 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
     claims = np.array(counts, dtype=float)
     claims.flags.writeable = False
     updates = Updates(tuple(ids), claims, layout, read_only(base), tuple(models))
-    return Intake(updates, tuple(refused), unsent)
+    return Intake(updates, tuple(refused), unsent, diverged=len(diverged))
 
 
 def _claimed_models(arrivals: Iterable[Submission | Verdict]) -> list[Mapping[str, Any]]:
@@ -168,11 +178,11 @@ def _valid_array(name: str, value: object, expected: NDArray[Any], unbounded: bo
         _valid_array(name, np.where(array == expected, 0, array), expected, False)
     elif array.dtype == expected.dtype == np.float32:  # one pass, since all of it is in range
         if not np.isfinite(array).all():
-            raise InvalidReplyError(f"'{name}' holds NaN or infinity")
+            raise NotFiniteError(name)
     elif array.size:
         low, high = array.min().item(), array.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
-            raise InvalidReplyError(f"'{name}' holds NaN or infinity")
+            raise NotFiniteError(name)
         lowest, highest = value_range(expected.dtype)
         if low < lowest or high > highest:
             raise InvalidReplyError(f"'{name}' holds values too large for the model")

@@ -3,7 +3,7 @@
 import gc
 import logging
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -37,9 +37,11 @@ from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.validation import Intake, receive
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.delivery import Delivery
+from fedthorn.strategies.flower.follower import Follower
 from fedthorn.strategies.flower.handover import Deliver, Handover
 from fedthorn.strategies.flower.names import Names, registered_names
 from fedthorn.strategies.flower.replies import Inbox, Uniform, evaluations
+from fedthorn.strategies.flower.start import Evaluate, start
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.flower.wrapped import Wrapped, as_array, from_array, is_strategy
 
@@ -69,7 +71,7 @@ class Defended(Strategy):
         buffers: Glob patterns for the arrays to merge by median, in place of the usual names.
         server_update: For FLTrust: trains a copy of a model on the server's data and returns it.
         out: A folder for the run's records, report and checkpoints.
-        resume: Go on from the last checkpoint in `out`.
+        resume: Go on from the last checkpoint in `out`, or start if it holds no run.
         tensorboard: Also write the figures for TensorBoard, in `out`.
 
     Attributes:
@@ -107,6 +109,7 @@ class Defended(Strategy):
         self.seed = secrets.randbits(63) if seed is None else seed
         self.out = None if out is None else Path(out)
         self.resume, self.tensorboard = resume, tensorboard
+        self.follower = Follower(self) if self.out else None
         self.state: State = {}
         self.reports: list[RoundReport] = []
         self.review: Review | None = None
@@ -208,6 +211,8 @@ class Defended(Strategy):
     ) -> Iterable[Message]:
         if self.pipeline.gate and arrays:
             self.pipeline.gate.check_fits(decode(arrays), self.buffers)
+        if self.follower:
+            self.follower.begin(server_round, decode(arrays))
         messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
         self.expect(arrays, messages, registered_names(grid))
         return messages
@@ -250,6 +255,8 @@ class Defended(Strategy):
         result = self.conclude(server_round, intake, None if self.wrapped.is_plain else delivery)
         if self.wrapped.is_plain:
             delivery.measure([v.client for v in result.verdicts if v.status.counted])
+        if self.follower:
+            self.follower.note("train", delivery.metrics)
         if intake.first and not result.report.updated:
             return None, delivery.metrics
         return encode(result.model), delivery.metrics
@@ -257,7 +264,10 @@ class Defended(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return list(self.strategy.configure_evaluate(server_round, arrays, config, grid))
+        messages = list(self.strategy.configure_evaluate(server_round, arrays, config, grid))
+        if self.follower:
+            self.follower.hand_back(decode(arrays), evaluating=bool(messages))
+        return messages
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -267,20 +277,31 @@ class Defended(Strategy):
         with self.wrapped.measuring("evaluate_metrics_aggr_fn", measure):
             metrics: MetricRecord | None
             metrics = self.strategy.aggregate_evaluate(server_round, sound.messages())
+        if self.follower:
+            self.follower.end(metrics)
         return metrics
 
     @property
     def _count_key(self) -> str:
         return str(self.wrapped.option("weighted_by_key", "num-examples"))
 
-    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
-        """Flower's own `start`, with the same arguments, in half the memory.
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Evaluate | None = None,
+    ) -> Result:
+        """As Flower's own, in half the memory, and with the run folder. See `out` and `resume`.
 
-        Flower keeps a round's replies in a variable until all of the next round's have arrived.
-        So it gets them as an iterator, which holds nothing once it has been read.
+        `num_rounds` counts the rounds of a resumed run that are already done.
         """
-        loop: Any = _Loop(self, grid)
-        return Strategy.start(loop, loop, *arguments, **options)
+        self.follower = None  # this loop records for itself
+        configs = train_config, evaluate_config
+        return start(self, grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn)
 
 
 @cache
@@ -288,32 +309,3 @@ def _with_legacy_api(kind: type) -> Any:
     from fedthorn.strategies.flower.legacy import LegacyApi
 
     return type(kind.__name__, (LegacyApi, kind), {})
-
-
-class _Loop:
-    """Stands between Flower's loop and both the strategy and the grid, which see no change."""
-
-    def __init__(self, strategy: Strategy, grid: Grid) -> None:
-        self._strategy, self._grid = strategy, grid
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._strategy, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # Flower logs the strategy's name
-        return type(self._strategy)
-
-    def send_and_receive(self, messages: Iterable[Message], timeout: float) -> Iterator[Message]:
-        return iter(self._grid.send_and_receive(messages, timeout=timeout))
-
-    def configure_train(self, number: int, arrays: Any, config: Any, _: Grid) -> Iterable[Message]:
-        return self._strategy.configure_train(number, arrays, config, self._grid)
-
-    def configure_evaluate(self, number: int, arrays: Any, config: Any, _: Grid) -> Any:
-        return self._strategy.configure_evaluate(number, arrays, config, self._grid)
-
-    def aggregate_train(self, number: int, replies: Iterable[Message]) -> Any:
-        return self._strategy.aggregate_train(number, list(replies))
-
-    def aggregate_evaluate(self, number: int, replies: Iterable[Message]) -> MetricRecord | None:
-        return self._strategy.aggregate_evaluate(number, list(replies))

@@ -29,6 +29,7 @@ class LegacyApi(Defended, Strategy):
     """`Defended(...)` gives one of these when it is given a legacy strategy."""
 
     _sent: Parameters
+    _result: Parameters
     _asked: Sequence[str]
 
     def __repr__(self) -> str:
@@ -38,15 +39,23 @@ class LegacyApi(Defended, Strategy):
         raise InputError("A legacy strategy has no start(). Pass it to ServerAppComponents.")
 
     def initialize_parameters(self, client_manager: ClientManager) -> Any:
-        return self.strategy.initialize_parameters(client_manager)
+        """The server counts from round 1, so a resumed run skips the rounds that are done."""
+        initial = self.strategy.initialize_parameters(client_manager)
+        resumed = self.follower and self.follower.open(decode_list(initial) if initial else {})
+        return ndarrays_to_parameters(list(resumed.values())) if resumed else initial
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
+        if self.follower:
+            if self.follower.is_done(server_round):
+                return []
+            self.follower.begin(server_round, decode_list(parameters))
         if self.pipeline.gate and parameters.tensors:
             self.pipeline.gate.check_fits(decode_list(parameters), self.buffers)
         chosen = list(self.strategy.configure_fit(server_round, parameters, client_manager))
-        self._sent, self._asked = parameters, [proxy.cid for proxy, _ in chosen]
+        self._sent = self._result = parameters
+        self._asked = [proxy.cid for proxy, _ in chosen]
         grid = getattr(chosen[0][0], "grid", None) if chosen else None
         self.names.register(registered_names(grid), self._asked)
         return chosen
@@ -62,8 +71,12 @@ class LegacyApi(Defended, Strategy):
         shown = [] if self.wrapped.option("accept_failures", True) else failures
         delivery = _Delivery(self.wrapped, server_round, valid, shown)
         result = self.conclude(server_round, intake, delivery)
-        arrays = list(result.model.values())
-        return ndarrays_to_parameters(arrays) if result.report.updated else None, delivery.metrics
+        if self.follower:
+            self.follower.note("train", delivery.metrics)
+        if not result.report.updated:
+            return None, delivery.metrics
+        self._result = ndarrays_to_parameters(list(result.model.values()))
+        return self._result, delivery.metrics
 
     def _arrivals(
         self, replies: Mapping[str, Fitted], failures: Iterable[Fitted | BaseException]
@@ -82,12 +95,25 @@ class LegacyApi(Defended, Strategy):
                 yield Verdict(Status.INVALID, str(fault), client=client)
 
     def evaluate(self, server_round: int, parameters: Parameters) -> Any:
-        return self.strategy.evaluate(server_round, parameters)
+        if self.follower and self.follower.is_done(server_round):
+            stored = self.follower.server_metrics(server_round)
+            return (stored.pop("loss"), stored) if "loss" in stored else None
+        evaluation = self.strategy.evaluate(server_round, parameters)
+        if self.follower:
+            self.follower.note("server", _with_loss(evaluation))
+        return evaluation
 
     def configure_evaluate(  # type: ignore[override]
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> Any:
-        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
+        if self.follower and self.follower.is_done(server_round):
+            return []
+        chosen = self.strategy.configure_evaluate(server_round, parameters, client_manager)
+        if self.follower:
+            # Any other model than our own result is the work of a wrapper, such as its noise.
+            ours, model = parameters is self._result, decode_list(parameters)
+            self.follower.hand_back(model, evaluating=bool(chosen), resumable=ours)
+        return chosen
 
     def aggregate_evaluate(  # type: ignore[override]
         self, server_round: int, results: list[tuple[ClientProxy, EvaluateRes]], failures: list[Any]
@@ -100,7 +126,14 @@ class LegacyApi(Defended, Strategy):
         same = [(p, replace(res, metrics=m)) for (p, res), m in zip(sound, metrics, strict=True)]
         measure = partial(_measure, results=claims, metrics=metrics)
         with self.wrapped.measuring("evaluate_metrics_aggregation_fn", measure):
-            return self.strategy.aggregate_evaluate(server_round, same, failures)
+            evaluation = self.strategy.aggregate_evaluate(server_round, same, failures)
+        if self.follower:
+            self.follower.end(_with_loss(evaluation))
+        return evaluation
+
+
+def _with_loss(evaluation: tuple[float | None, Mapping[str, Any]] | None) -> dict[str, Any] | None:
+    return {**evaluation[1], "loss": evaluation[0]} if evaluation else None
 
 
 class _Delivery:

@@ -1,73 +1,80 @@
-"""The run folder of a user's own Flower app, with whatever metrics that app has."""
+"""The run folder of a user's own Flower app."""
 
 import logging
-import math
-import re
-import time
+import random
 from collections.abc import Mapping
-from numbers import Integral, Real
-from os import PathLike
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from fedthorn.errors import InputError, printable
 from fedthorn.runs.checkpoints import Checkpoint
-from fedthorn.runs.folder import RunFolder, fresh_path
+from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import Arrays, Record
 from fedthorn.runs.recorder import Recorder
-from fedthorn.strategies.core.verdicts import RoundReport
+from fedthorn.strategies.core.verdicts import GateReport, RoundReport, Status, Verdict
 
-Metrics = Mapping[str, Any] | None
+if TYPE_CHECKING:
+    from fedthorn.strategies.flower.defended import Defended
 
-_ACCURACY = re.compile(r"((eval|test|val|central(ized)?)[-_])?acc(uracy)?", re.IGNORECASE)
+_ELSEWHERE = "Choose another folder for out."
 
 log = logging.getLogger("flwr")
 
 
+def folder_of(strategy: "Defended") -> RunFolder:
+    assert strategy.out
+    return RunFolder(strategy.out.expanduser().resolve())
+
+
 class AppRecorder(Recorder):
-    _since: float
+    def __init__(self, strategy: "Defended") -> None:
+        super().__init__(folder_of(strategy), tensorboard=strategy.tensorboard)
+        self.strategy, self._resumed, self._has_warned = strategy, bool(self.checkpoint), False
+        if self.checkpoint:
+            strategy.reports[:] = map(_report, self.records)
+            version, state, gauss = self.checkpoint.memory["sampling"]
+            random.setstate((version, tuple(state), gauss))
 
     @classmethod
-    def open(
-        cls,
-        out: str | PathLike[str] | None,
-        settings: Mapping[str, str],
-        *,
-        resume: bool,
-        tensorboard: bool,
-    ) -> Self:
-        """`settings` describe the strategy, and must be the same when the run is resumed."""
-        folder = RunFolder(Path(out or fresh_path("run")).expanduser().resolve())
-        if folder.holds_run:
-            _check_resumable(folder, settings, resume)
-        else:
+    def open(cls, strategy: "Defended", initial: Arrays, rounds: int | None = None) -> Self:
+        """Begin the strategy's folder, or take it up again. A refusal leaves it as it was."""
+        folder = folder_of(strategy)
+        if not folder.holds_run:
             folder.check_unused()
-        folder.begin_with(dict(settings), {"own_app": True})
+        else:
+            _check_same_run(folder, strategy)
+            if rounds is not None and rounds < (done := folder.summary()["rounds"]):
+                raise InputError(f"The run in {folder.path} has {done} rounds, not {rounds}.")
+            if checkpoint := folder.last_checkpoint():
+                _check_same_model(folder, checkpoint.parts["model"], initial)
+                strategy.restore(checkpoint.parts)
+        planned = {} if rounds is None else {"rounds": rounds}
+        folder.begin_with(strategy.facts() | planned, {"own_app": True})
         log.info("fedthorn: writing to %s", folder.path)
-        recorder = cls(folder, tensorboard=tensorboard)
-        recorder._since = time.perf_counter()
-        return recorder
+        return cls(strategy)
 
-    def record(
-        self,
-        report: RoundReport,
-        model: Arrays,
-        snapshot: Mapping[str, Arrays],
-        *,
-        train: Metrics = None,
-        evaluate: Metrics = None,
-        server: Metrics = None,
-    ) -> None:
-        """A round of someone else's loop. Without a `snapshot`, the run cannot be resumed."""
-        started, self._since = self._since, time.perf_counter()
-        record = report.to_dict() | metric_fields(train, evaluate, server)
-        self.facts["resumable"] = bool(snapshot)
-        checkpoint = Checkpoint(report.round, {"model": model, **snapshot})
-        self.add(record | {"seconds": round(self._since - started, 3)}, checkpoint, model)
+    @staticmethod
+    def memory() -> Mapping[str, Any]:
+        """Flower's strategies sample clients with Python's global generator."""
+        return {"sampling": random.getstate()}
 
-    def finish(self) -> None:
-        super().finish()
-        self.write_report()
+    def history(self, key: str) -> dict[int, Record]:
+        """One kind of metrics, for each finished round that has them."""
+        initial = self.facts.get("initial_metrics") if key == "server_metrics" else None
+        by_round = {record["round"]: record[key] for record in self.records if key in record}
+        return by_round if initial is None else {0: initial} | by_round
+
+    def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
+        if self.strategy.resume and self.strategy.unnamed_clients and not self._has_warned:
+            self._has_warned = True
+            self.facts["resumed_without_names"] = self._resumed
+            log.warning(
+                "fedthorn: the clients have no stable names. If their node ids change on a "
+                "restart, the defense forgets what it knew of them. Register them under names, "
+                "or let each reply give its 'client-name' or 'partition-id'."
+            )
+        super().add(record, checkpoint, model)
 
     def write_report(self) -> Path:
         from fedthorn.reporting.report import write_report
@@ -75,54 +82,42 @@ class AppRecorder(Recorder):
         return write_report(self.folder.path, verify_checkpoints=False)
 
 
-def metric_fields(train: Metrics, evaluate: Metrics, server: Metrics) -> Record:
-    """An app's metrics as they are, and as our usual figures where their names say so."""
-    given = {"train_metrics": train, "evaluate_metrics": evaluate, "server_metrics": server}
-    fields = {key: plain_metrics(metrics) for key, metrics in given.items() if metrics is not None}
-    figures: Record = dict.fromkeys(("accuracy", "attack_success", "class_recall", "recalls"))
-    for source in ("evaluate_metrics", "server_metrics"):  # the server's own word counts most
-        for name, value in fields.get(source, {}).items():
-            key = "accuracy" if _ACCURACY.fullmatch(name) else name.replace("-", "_")
-            if key in figures and (key == "recalls") == isinstance(value, list):
-                shares = value if isinstance(value, list) else [value]
-                if all(share is not None and 0 <= share <= 1 for share in shares):
-                    figures[key] = value
-    return figures | fields
-
-
-def plain_metrics(metrics: Mapping[str, Any]) -> Record:
-    """The numbers and lists of numbers. JSON has null in place of NaN and infinity."""
-
-    def number(value: Any) -> float | None:
-        if isinstance(value, Integral):
-            return int(value)
-        return float(value) if isinstance(value, Real) and math.isfinite(value) else None
-
-    return {
-        str(name): list(map(number, value)) if isinstance(value, list) else number(value)
-        for name, value in metrics.items()
-        if isinstance(value, Real | list)
-    }
-
-
-def _check_resumable(folder: RunFolder, settings: Mapping[str, str], resume: bool) -> None:
-    summary, elsewhere = folder.summary(), "Choose another folder for out."
-    if not resume:
+def _check_same_run(folder: RunFolder, strategy: "Defended") -> None:
+    summary = folder.summary()
+    if not strategy.resume:
         raise InputError(
             f"{folder.path} already holds a run. Pass resume=True to continue it, or another out."
         )
     if not summary.get("own_app"):
-        raise InputError(f"`fedthorn run` made the run in {folder.path}. {elsewhere}")
+        raise InputError(f"`fedthorn run` made the run in {folder.path}. {_ELSEWHERE}")
     if not summary.get("resumable", True):
         raise InputError(
-            f"The run in {folder.path} cannot be resumed: its strategy was inside another, whose "
-            f"state is not stored. {elsewhere}"
+            f"The run in {folder.path} cannot be resumed: its strategy was inside another, or in "
+            f"another's loop, whose state is not stored. {_ELSEWHERE}"
         )
     before = folder.settings()
-    for key in settings.keys() | before.keys():
-        if before.get(key) != settings.get(key):
+    for key, value in strategy.facts().items():
+        if before.get(key) != value:
             raise InputError(
                 f"The run in {folder.path} has {key}={printable(before.get(key))}, so it cannot "
-                f"continue with {key}={settings.get(key)}. {elsewhere}"
+                f"continue with {key}={value}. {_ELSEWHERE}"
             )
-    folder.last_checkpoint()
+
+
+def _check_same_model(folder: RunFolder, stored: Arrays, initial: Arrays) -> None:
+    """An app may start with no arrays, and let its clients make the model."""
+    before, now = ({k: array.shape for k, array in model.items()} for model in (stored, initial))
+    if now and (changed := before.items() ^ now.items()):
+        name = printable(min(changed)[0])
+        raise InputError(f"The run in {folder.path} has another model: see '{name}'. {_ELSEWHERE}")
+
+
+def _report(record: Record) -> RoundReport:
+    known = {
+        field.name: record[field.name] for field in fields(RoundReport) if field.name in record
+    }
+    turns = (Verdict(**turn | {"status": Status(turn["status"])}) for turn in record["clients"])
+    known |= {"clients": tuple(turns), "notes": tuple(record["notes"])}
+    if gate := record.get("gate"):
+        known["gate"] = GateReport(**gate | {"suspects": tuple(gate["suspects"])})
+    return RoundReport(**known)

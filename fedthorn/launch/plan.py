@@ -5,9 +5,10 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fedthorn.attacks import make_attack
@@ -61,19 +62,22 @@ def make_plan(
 ) -> Plan:
     """A run that is already in `out` keeps its folder, under whatever name it has."""
     before, wanted = history(out), dict[str, tuple[Config, Content]]()
+    # Whoever varies such a key, as in engine=local,ray, wants a run for each value.
+    ignored = {key for key in _NOT_IDENTITY if len({str(s.get(key)) for s in settings}) == 1}
+    identity_of = partial(_identity, ignored)
     for config in (resolve(as_meant_in(before["first_format"], given)) for given in settings):
         needs_control = with_controls and make_attack(config.attack).has_trigger
         for one in [control_of(config), config] if needs_control else [config]:
             content = fingerprints(one)
-            wanted.setdefault(_identity(one, content), (one, content))
+            wanted.setdefault(identity_of(one, content), (one, content))
     configs = [config for config, _ in wanted.values()]
     # Keys that merely follow from another, such as a dataset's batch size, are not varied keys.
     named = dict.fromkeys([*(key for given in settings for key in given), "defense", "gate"])
     keys = tuple(key for key in named if key in KEYS and _varies(key, configs)) or ("defense",)
-    by_identity, by_settings = _stored(out, before["content"]) if out else ({}, {})
+    by_identity, by_settings = _stored(out, before["content"], identity_of)
     runs = []
     for identity, (config, content) in wanted.items():
-        unsigned = _identity(config, {})  # as a run that recorded no content is known
+        unsigned = identity_of(config, {})  # as a run that recorded no content is known
         name = by_identity.get(identity) or by_identity.get(unsigned) or _name(config, identity)
         others = [other for other in by_settings.get(unsigned, ()) if other != name]
         label = " ".join(f"{key}={config.to_dict()[key]}" for key in keys)
@@ -82,16 +86,16 @@ def make_plan(
 
 
 def _stored(
-    out: Path, adopted: Mapping[str, Content]
+    out: Path | None, adopted: Mapping[str, Content], identity_of: Callable[[Config, Content], str]
 ) -> tuple[dict[str, str], dict[str, list[str]]]:
     """The names of the runs in a folder, by their identity, and by their settings alone."""
     by_identity, by_settings = {}, dict[str, list[str]]()
-    for run in stored_runs(out):
+    for run in stored_runs(out) if out else ():
         name = run.path.name
         with suppress(DamagedError):  # which is told if the plan turns out to need this folder
             config, content = run.config(), run.summary()["content"] or adopted.get(name, {})
-            by_identity[_identity(config, content)] = name
-            by_settings.setdefault(_identity(config, {}), []).append(name)
+            by_identity[identity_of(config, content)] = name
+            by_settings.setdefault(identity_of(config, {}), []).append(name)
     return by_identity, by_settings
 
 
@@ -99,9 +103,9 @@ def _varies(key: str, configs: Iterable[Config]) -> bool:
     return len({config.to_dict()[key] for config in configs}) > 1
 
 
-def _identity(config: Config, content: Content) -> str:
+def _identity(ignored: Collection[str], config: Config, content: Content) -> str:
     """The user's own files count by their content, in place of their paths."""
-    settings = {key: value for key, value in config.to_dict().items() if key not in _NOT_IDENTITY}
+    settings = {key: value for key, value in config.to_dict().items() if key not in ignored}
     return json.dumps(settings | dict(content), sort_keys=True)
 
 

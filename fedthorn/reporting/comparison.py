@@ -82,7 +82,8 @@ def history(folder: Path | None) -> Record:
 def write_index(
     folder: Path, keys: Sequence[str], runs: Mapping[str, Config], content: Record | None = None
 ) -> None:
-    index = history(folder) | {"keys": keys, "runs": {n: c.to_dict() for n, c in runs.items()}}
+    index = history(folder)
+    index |= {"keys": keys, "runs": {name: config.to_dict() for name, config in runs.items()}}
     index["content"] |= content or {}
     write_json(folder / INDEX, "comparison", index)
 
@@ -149,13 +150,14 @@ class Comparison:
         for name, settings in index["runs"].items():
             folder = RunFolder(path / Path(name).name)
             runs.append(Run(folder, Config.checked(settings), _summary(folder)))
-        by_identity = {_identity(run.config): run for run in runs if run.completed}
+        keys = tuple(index["keys"])
+        by_identity = {_identity(run.config, keys): run for run in runs if run.completed}
         for run in by_identity.values():
-            if control := by_identity.get(_identity(control_of(run.config))):
+            if control := by_identity.get(_identity(control_of(run.config), keys)):
                 run.summary["ops"] = overall_score(run.summary, control.summary)
                 if (success := control.summary[deciding_figure(run.config)]) is not None:
                     run.summary["worked_on_fedavg"] = success >= WORKING_BACKDOOR
-        return cls(path, tuple(index["keys"]), tuple(runs))
+        return cls(path, keys, tuple(runs))
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -166,7 +168,7 @@ class Comparison:
     def groups(self) -> list[Group]:
         grouped: dict[object, list[Run]] = {}
         for run in self.runs:
-            grouped.setdefault(_identity(run.config, "seed"), []).append(run)
+            grouped.setdefault(_identity(run.config, self.varied, "seed"), []).append(run)
         return [Group(tuple(runs)) for runs in grouped.values()]
 
     @cached_property
@@ -174,7 +176,9 @@ class Comparison:
         """Groups that face the same attack on the same data, and differ in their protection."""
         grouped: dict[object, list[Group]] = {}
         for group in self.groups:
-            grouped.setdefault(_identity(control_of(group.config), "seed"), []).append(group)
+            grouped.setdefault(_identity(control_of(group.config), self.varied, "seed"), []).append(
+                group
+            )
         return list(grouped.values())
 
     def write_results(self) -> None:
@@ -200,8 +204,8 @@ def _summary(folder: RunFolder) -> Record:
         return {"status": "damaged", "error": str(error)}
 
 
-def _identity(config: Config, *ignored: str) -> tuple[object, ...]:
-    skipped = {*Config.keys_marked(Mark.NOT_IDENTITY), *ignored}
+def _identity(config: Config, varied: Sequence[str], *ignored: str) -> tuple[object, ...]:
+    skipped = {*Config.keys_marked(Mark.NOT_IDENTITY).difference(varied), *ignored}
     return tuple(value for key, value in config.to_dict().items() if key not in skipped)
 
 

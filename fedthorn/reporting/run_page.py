@@ -103,8 +103,8 @@ def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any
         "warnings": [*map(str, damage), *run_warnings(summary, records)],
         "summary": summary,
         "config": settings,
-        "source": class_name(summary, settings.get("source-class", "")),
-        "target": class_name(summary, settings.get("target-class", "")),
+        "source": _class_of("source", settings, summary),
+        "target": _class_of("target", settings, summary),
         "metrics": [
             (name, source, value)
             for key, source in APP_METRICS.items()
@@ -121,6 +121,10 @@ def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any
 def run_warnings(summary: Record, records: Sequence[Record]) -> list[str]:
     notes = Counter(note for record in records for note in record["notes"])
     return [*cautions(summary), *(f"In {count} round(s): {note}" for note, count in notes.items())]
+
+
+def _class_of(role: str, settings: Record, summary: Record) -> str:
+    return settings.get(f"{role}-label") or class_name(summary, settings.get(f"{role}-class", ""))
 
 
 def _recall_chart(summary: Record, records: Sequence[Record]) -> Chart | None:

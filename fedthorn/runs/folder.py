@@ -290,10 +290,10 @@ class RunFolder:
             written = read_toml(self.config_file)
         except InputError:
             raise DamagedError(self.config_file, "it is missing, or is not TOML") from None
-        made = summary.get("settings")
+        made: Record = summary.get("settings", {})
         if not (made.keys() <= written.keys() if made else migrations.is_stored(written)):
             raise DamagedError(self.config_file, "settings are missing from it")
-        for key in made or ():
+        for key in made:
             if written[key] != made[key] and key not in {*FREE_ON_RESUME, *summary["content"]}:
                 problem = f"it has {key}={printable(written[key])}, but the run was made with "
                 raise DamagedError(self.config_file, f"{problem}{printable(made[key])}")

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -50,7 +51,7 @@ class AppRecorder(Recorder):
                 _check_same_model(folder, checkpoint.parts["model"], initial)
                 strategy.restore(checkpoint.parts)
         planned = {} if rounds is None else {"rounds": rounds}
-        folder.begin_with(strategy.facts() | planned, {"own_app": True})
+        folder.begin_with(_settings(strategy) | planned, {"own_app": True})
         log.info("fedthorn: writing to %s", folder.path)
         return cls(strategy)
 
@@ -82,6 +83,11 @@ class AppRecorder(Recorder):
         return write_report(self.folder.path, verify_checkpoints=False)
 
 
+def _settings(strategy: "Defended") -> Record:
+    """An object of the user's own may print its address, which differs in each process."""
+    return {key: re.sub(r" at 0x\w+", "", text) for key, text in strategy.facts().items()}
+
+
 def _check_same_run(folder: RunFolder, strategy: "Defended") -> None:
     summary = folder.summary()
     if not strategy.resume:
@@ -96,7 +102,7 @@ def _check_same_run(folder: RunFolder, strategy: "Defended") -> None:
             f"another's loop, whose state is not stored. {_ELSEWHERE}"
         )
     before = folder.settings()
-    for key, value in strategy.facts().items():
+    for key, value in _settings(strategy).items():
         if before.get(key) != value:
             raise InputError(
                 f"The run in {folder.path} has {key}={printable(before.get(key))}, so it cannot "

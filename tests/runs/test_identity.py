@@ -94,6 +94,12 @@ def test_the_same_content_elsewhere_and_later_is_the_same_run(own, tmp_path):
     assert "in 2 rounds" in fedthorn("run", *again, "rounds=2", "--out", run, "--resume")
 
 
+def test_a_key_that_is_varied_on_purpose_tells_runs_apart(tmp_path):
+    settings = [*typed(TINY), "rounds=1", "round-timeout=60,120", "--out", tmp_path]
+    assert "With round-timeout=120.0:" in fedthorn("compare", *settings)
+    assert "Keeping 2 finished run(s) of 2" in fedthorn("compare", *settings)
+
+
 @pytest.mark.parametrize("settings", [[], ["rounds=1"]])
 def test_resume_needs_a_run(tmp_path, settings):
     with pytest.raises(InputError, match="holds no run to resume"):

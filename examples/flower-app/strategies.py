@@ -1,8 +1,8 @@
 """The only file that mentions fedthorn."""
 
-from flwr.serverapp.strategy import FedAvg, Strategy
+from flwr.serverapp.strategy import FedAdam, FedAvg, Strategy
 
-from fedthorn import AnomalyGate, FedDLAD, RobustStrategy, Thorn
+from fedthorn import AnomalyGate, Defended, FedDLAD, RobustStrategy, Thorn
 
 
 def make_strategy(name: str, nodes: int) -> Strategy:
@@ -15,4 +15,6 @@ def make_strategy(name: str, nodes: int) -> Strategy:
         return Thorn(**options)
     if name == "gate":
         return AnomalyGate(FedAvg(**options))
+    if name == "fedadam":
+        return Defended(FedAdam(**options), "thorn")
     return RobustStrategy(name, **options)

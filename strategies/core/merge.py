@@ -39,7 +39,7 @@ def moved_array(old: NDArray[Any], step: Vector) -> NDArray[Any]:
 def median_array(updates: Updates, name: str) -> NDArray[Any]:
     dtype = updates.base[name].dtype
     stack = np.stack([model[name].astype(dtype) for model in updates.models])
-    if dtype.kind == "f":
+    if dtype.kind == "f" and name not in updates.layout.unbounded:  # whose sums would overflow
         return np.asarray(np.median(stack.astype(float), axis=0), dtype=dtype)
     return np.array(np.sort(stack, axis=0)[(len(stack) - 1) // 2])
 

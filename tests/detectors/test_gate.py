@@ -99,6 +99,7 @@ def test_each_response(inner):
         "skip": BASE,
         "damp(rate=0.5)": halfway,
         "median": mean(MODELS, "median"),
+        "clip(times=0.5)+median": mean(MODELS, "clip(times=0.5)+median"),
     }
     for response, model in expected.items():
         gate = AnomalyGate(inner(), on_alarm=response)
@@ -120,6 +121,34 @@ def test_a_bad_round_never_enters_the_inner_strategys_momentum(response):
     gate = AnomalyGate(FedAvgM(server_momentum=0.9), on_alarm=response)
     plain = two_rounds(FedAvgM(server_momentum=0.9), HONEST if response == "exclude" else None)
     assert_same_model(two_rounds(gate, MODELS), plain, 1e-5)
+
+
+@pytest.mark.parametrize("inner", INNER.values(), ids=INNER)
+def test_counts_are_capped_behind_the_gate(inner):
+    def claiming(count):
+        replies = [content(HONEST[0], count), *map(content, HONEST[1:])]
+        return one_round(AnomalyGate(inner()), BASE, replies)[0]
+
+    assert_same_model(claiming(10**9), aggregate("fedavg", BASE, HONEST, [30] + [10] * 8).model)
+
+
+@pytest.mark.parametrize("defense", ["fltrust", "thorn", "flame"])
+def test_damp_shrinks_any_rules_step(defense):
+    def step(response):
+        inner = RobustStrategy(defense, seed=0, server_update=lambda _: HONEST[0])
+        return gated(AnomalyGate(inner, on_alarm=response), MODELS)["a.bias"] - BASE["a.bias"]
+
+    np.testing.assert_allclose(step("damp(rate=0.1)"), step("log") / 10, atol=1e-6)
+
+
+def test_the_strategy_finishes_a_round_that_a_defense_took():
+    options = {"server_momentum": 0.5, "server_learning_rate": 0.5}
+    gate, bare = AnomalyGate(FedAvgM(**options), on_alarm="median"), FedAvgM(**options)
+    ours, metrics = one_round(gate, BASE, [content(model, loss=2.0) for model in MODELS])
+    theirs = gated(bare, [mean(MODELS, "median")] * 2)
+    assert "Median took the round" in gate.reports[0].gate.reason
+    assert metrics["loss"] == pytest.approx(2)
+    assert_same_model(gated(gate, [ours] * 4, ours, 2), gated(bare, [theirs] * 4, theirs, 2), 1e-5)
 
 
 def test_it_wraps_a_wrapper_with_other_keys():

@@ -262,11 +262,12 @@ def test_from_runs_to_a_gate(tmp_path, monkeypatch):
     }
     last = run_here(tmp_path / "peer", gate="detector.json", **attacked).records()[-1]
     assert set(last["attackers"]) <= set(last["gate"]["suspects"])
-    assert (
-        0
-        <= run_here(tmp_path / "paper", gate="paper.json", **attacked).records()[0]["gate"]["score"]
-        <= 1
-    )
+    paper = run_here(tmp_path / "paper", gate="paper.json", save_sketches=True, **attacked)
+    detector, (_, statistics) = load_detector("paper.json"), Sketch.load(paper.sketch_file(1))
+    (expected,) = detector.scores([[statistics[name] for name in detector.names]])
+    finding = paper.records()[0]["gate"]
+    assert finding["score"] == pytest.approx(expected)
+    assert (finding["alarm"], list(finding["suspects"])) == (expected > detector.threshold, [])
 
 
 def test_the_shipped_detector_is_what_the_kept_tables_give():

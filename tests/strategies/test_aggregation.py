@@ -152,14 +152,28 @@ def test_buffers_can_be_named():
         aggregate("fedavg", models[0], models, buffers=["typo"])
 
 
-@pytest.mark.parametrize(
-    "defense", [name for name in DEFENSES if name not in ("fedavg", "fltrust")]
-)
-@pytest.mark.parametrize("replies", [1, 2, 5, 24])
-def test_a_round_that_cannot_outvote_one_attacker_says_so(defense, replies):
-    report = combine(defense, BASE, trained(BASE, replies)).report
-    assert report.protected == (replies >= (8 if defense == "rlr" else 5))
-    assert ("unprotected" in str(report)) == (not report.protected)
+FEWEST_REPLIES = {
+    **{name: 3 for name in DEFENSES if name not in ("fedavg", "fltrust")},
+    **dict.fromkeys(["krum", "multi-krum", "trimmed-mean", "multimetrics"], 5),
+    "trimmed-mean(beta=0.1)": 10,
+    "snowball": 4,
+    "rlr": 8,
+    "rlr(theta=2)": 3,
+    "clip+fedavg": 3,
+}
+
+
+@pytest.mark.parametrize(("defense", "fewest"), FEWEST_REPLIES.items())
+def test_a_round_that_cannot_outvote_one_attacker_says_so(defense, fewest):
+    below, at = (combine(defense, BASE, trained(BASE, n)).report for n in (fewest - 1, fewest))
+    assert (below.protected, at.protected) == (False, True)
+    assert "unprotected" not in str(at)
+    assert "fedavg" in defense or f"unprotected: it takes {fewest} valid replies" in str(below)
+
+
+def test_fltrust_protects_a_single_reply_and_fedavg_none():
+    assert combine("fltrust", BASE, trained(BASE, 1)).report.protected
+    assert not combine("fedavg", BASE, trained(BASE, 24)).report.protected
 
 
 @pytest.mark.parametrize("defense", DEFENSES)

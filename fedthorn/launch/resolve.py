@@ -15,9 +15,9 @@ from fedthorn.config.settings import without_auto
 from fedthorn.config.specs import Spec, canonical
 from fedthorn.detectors.responses import make_response
 from fedthorn.errors import InputError, unknown
+from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
-from fedthorn.strategies.defenses import make_defense
 from fedthorn.tasks import catalog, classes
 from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config
 from fedthorn.detectors.responses import make_response
 from fedthorn.errors import InputError
+from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.core.defense import root_samples
-from fedthorn.strategies.defenses import make_defense
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import load_source, task_of
 from fedthorn.tasks.edge_cases import EdgeCases, is_source, rarity_of

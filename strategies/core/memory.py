@@ -43,8 +43,10 @@ def _means(sums: Matrix) -> Matrix:
 
 def within(prefix: str, state: State) -> State:
     """The part of a state that `prefixed` put there."""
+    if not prefix:
+        return state
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 
 def prefixed(prefix: str, state: State) -> State:
-    return {prefix + key: value for key, value in state.items()}
+    return {prefix + key: value for key, value in state.items()} if prefix else state

@@ -35,6 +35,7 @@ STAGE = "@stage/"
 GATE = "@gate/"
 _ALARM_DEFENSE = f"{GATE}defense/"
 MOST_ASKED = "@most-asked"
+_RESERVED = (STAGE, GATE, MOST_ASKED)
 
 
 @dataclass(frozen=True)
@@ -277,7 +278,8 @@ class _Run:
             return None
         # Later stages work in place, so the step must not be an array that the rule remembers.
         step = np.asarray(outcome.delta, dtype=float)
-        remembered = any(np.may_share_memory(step, a) for a in (outcome.state or {}).values())
+        large = (a for a in (outcome.state or {}).values() if getattr(a, "size", 0) >= step.size)
+        remembered = any(np.may_share_memory(step, array) for array in large)
         return step.copy() if remembered or not step.flags.writeable else step
 
     def _check_step(self, step: Vector, source: object) -> None:
@@ -304,7 +306,7 @@ class _Run:
         purpose = "defense" if stage is None else f"stage {prefix}{type(stage).__name__}"
         state: Mapping[str, NDArray[Any]] = within(prefix, self.state)
         if prefix == self.prefix:
-            state = {key: value for key, value in state.items() if not _is_reserved(key)}
+            state = {key: value for key, value in state.items() if not key.startswith(_RESERVED)}
         rng = stream(self.seed, purpose, self.number)
         return Round(self.number, rng, state, self._server_delta)
 
@@ -331,7 +333,3 @@ class _Run:
         except InvalidReplyError as fault:
             raise RunError(f"Training on the server's own data failed: {fault}.") from None
         return layout.flatten(trained) - layout.flatten(base)
-
-
-def _is_reserved(key: str) -> bool:
-    return key.startswith((STAGE, GATE, MOST_ASKED))

@@ -15,6 +15,7 @@ It may also define `root_samples` and `check`, as a defense may, and:
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from fedthorn.strategies.core.defense import State
@@ -67,6 +68,7 @@ def is_stage(part: object) -> bool:
     return any(hasattr(part, hook) for hook in HOOKS)
 
 
+@lru_cache(maxsize=1)  # most are blank
 def remark(text: str = "") -> Verdict:
     """No judgement, only words to add to the client's reason."""
     return Verdict(Status.AGGREGATED, text)

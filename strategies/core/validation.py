@@ -128,7 +128,7 @@ def _median_start(arrivals: Sequence[Submission | Verdict]) -> Model:
 
 
 def finite_number(value: object) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):  # Real alone is slow
         return None
     try:
         return float(value) if math.isfinite(value) else None

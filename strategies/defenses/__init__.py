@@ -1,7 +1,6 @@
 """The defenses, one file for each paper."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from fedthorn.strategies.core.defense import Defense
 from fedthorn.strategies.defenses.alignins import AlignIns
@@ -17,10 +16,6 @@ from fedthorn.strategies.defenses.rlr import RobustLearningRate
 from fedthorn.strategies.defenses.snowball import SnowBall
 from fedthorn.strategies.defenses.thorn import Thorn
 from fedthorn.strategies.defenses.trimmed_mean import TrimmedMean
-
-if TYPE_CHECKING:
-    from fedthorn.strategies.chains import DefenseLike
-    from fedthorn.strategies.core.pipeline import Pipeline
 
 DEFENSES: dict[str, Callable[..., Defense]] = {
     "thorn": Thorn,
@@ -38,9 +33,3 @@ DEFENSES: dict[str, Callable[..., Defense]] = {
     "snowball": SnowBall,
     "alignins": AlignIns,
 }
-
-
-def make_defense(defense: "DefenseLike") -> "Pipeline":
-    from fedthorn.strategies import chains
-
-    return chains.make_defense(defense)

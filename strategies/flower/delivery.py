@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from numpy.typing import NDArray
 
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.handover import Handed
 from fedthorn.strategies.flower.metrics import as_count, weighted_mean
 from fedthorn.strategies.flower.replies import Inbox, Uniform, with_content
-from fedthorn.strategies.flower.wire import decode
+from fedthorn.strategies.flower.wire import NUMPY, decode, encode_array
 from fedthorn.strategies.flower.wrapped import Wrapped
 
 _FUNCTION = "train_metrics_aggr_fn"
@@ -49,7 +51,7 @@ class Delivery:
             metrics = self.replies.metrics[row]
         reply = self.replies.replies[row]
         sent = self.inbox.array_record(reply.content)
-        records = self.replies.content(row, metrics | {count_key: as_count(handed.count)})
+        records = self.replies.content(row, metrics | {count_key: as_count(handed.weight)})
         others = {
             f"{name}-other" if name == self.inbox.arrays_key else name: record
             for name, record in records.items()
@@ -62,13 +64,12 @@ class Delivery:
 def _record(model: Model, sent: ArrayRecord) -> ArrayRecord:
     """An array that is as the client sent it is shared, not copied."""
 
-    def is_as_sent(name: str) -> bool:
-        array, own = model[name], sent.get(name)
-        declared = own is not None and (own.dtype, tuple(own.shape), own.stype)
-        return declared == (str(array.dtype), array.shape, "numpy.ndarray") and np.may_share_memory(
-            array, np.frombuffer(sent[name].data, np.uint8)
-        )
+    def own(name: str, array: NDArray[Any]) -> Array:
+        if name in sent:
+            declared = sent[name].dtype, tuple(sent[name].shape), sent[name].stype
+            is_view = np.may_share_memory(array, np.frombuffer(sent[name].data, np.uint8))
+            if is_view and declared == (str(array.dtype), array.shape, NUMPY):
+                return sent[name]
+        return encode_array(array)
 
-    return ArrayRecord(
-        {n: sent[n] if is_as_sent(n) else Array(np.asarray(model[n])) for n in model}
-    )
+    return ArrayRecord({name: own(name, array) for name, array in model.items()})

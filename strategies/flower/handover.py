@@ -25,7 +25,7 @@ class Handed(NamedTuple):
 
     client: str | None
     model: Model
-    count: float
+    weight: float
 
 
 # Gives replies to the strategy in its own API, with the metrics of the counted clients.
@@ -77,7 +77,7 @@ class Handover:
             yield Handed(
                 reply.client,
                 model if norm > NEGLIGIBLE else _nudged(updates, model),
-                1 if accounted else reply.count,
+                1 if accounted else reply.weight,
             )
         for _ in range(self.asked - len(updates) if accounted else 0):
             yield Handed(None, _nudged(updates, _as_floats(base)), 1)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -13,7 +14,6 @@ from fedthorn.strategies.core.validation import InvalidReplyError, Submission, f
 from fedthorn.strategies.core.verdicts import Status, Verdict
 from fedthorn.strategies.flower.metrics import is_sound, measured, uniform
 from fedthorn.strategies.flower.names import Names, claimed_name
-from fedthorn.strategies.flower.names import registered_names as registered_names
 from fedthorn.strategies.flower.wire import decode
 
 T = TypeVar("T")
@@ -95,10 +95,19 @@ class Uniform:
     def __init__(self, replies: Sequence[Message], count_key: str) -> None:
         self.replies, self.count_key = replies, count_key
         self._claims = [metrics_of(reply.content) for reply in replies]
-        self.metrics = uniform(self._claims)
-        names = Counter(next(iter(records_of(r.content, MetricRecord))) for r in replies)
-        self._name = max(names, key=names.__getitem__, default="metrics")
-        self._holders = Counter((k, type(v)) for r in replies for k, v in r.content.items())
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return uniform(self._claims)
+
+    @cached_property
+    def _name(self) -> str:
+        names = Counter(next(iter(records_of(r.content, MetricRecord))) for r in self.replies)
+        return names.most_common(1)[0][0]
+
+    @cached_property
+    def _holders(self) -> Counter[tuple[str, type]]:
+        return Counter((k, type(v)) for reply in self.replies for k, v in reply.content.items())
 
     def content(self, row: int, metrics: Mapping[str, Any] | None = None) -> RecordDict:
         """A strategy may expect more records than one, but one client cannot add any."""
@@ -119,12 +128,17 @@ class Uniform:
         if not rows:
             return None
         result: MetricRecord = measured(
-            lambda contents: function(contents(), self.count_key),
+            lambda content: function([content(row) for row in rows], self.count_key),
             [self._claims[row] for row in rows],
-            lambda: [self.content(row, self._claims[row]) for row in rows],
-            lambda: [self.content(row) for row in rows],
+            self._as_sent,
+            self.content,
         )
         return result
+
+    def _as_sent(self, row: int) -> RecordDict:
+        content = self.replies[row].content
+        is_usual = len(records_of(content, MetricRecord)) == 1
+        return content if is_usual else self.content(row, self._claims[row])
 
 
 def evaluations(replies: Iterable[Message], count_key: str) -> list[Message]:

@@ -15,6 +15,8 @@ from fedthorn.errors import printable
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.validation import InvalidReplyError
 
+NUMPY = "numpy.ndarray"
+
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 _HEADER_START, _LONGEST_HEADER = 10, 10_000
 
@@ -30,7 +32,23 @@ def decode_list(parameters: Parameters) -> Model:
 
 
 def encode(model: Model) -> ArrayRecord:
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in model.items()})
+    return ArrayRecord({name: encode_array(np.asarray(array)) for name, array in model.items()})
+
+
+def encode_array(array: NDArray[Any]) -> Array:
+    """What `Array(array)` gives, in a third of the time."""
+    if array.dtype.kind not in "biuf":
+        return Array(array)
+    data = b"".join((_header(array.dtype, array.shape), array.ravel().data))
+    return Array(str(array.dtype), array.shape, NUMPY, data)
+
+
+@lru_cache(maxsize=256)
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    file = io.BytesIO()
+    facts = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy.write_array_header_1_0(file, facts)
+    return file.getvalue()
 
 
 def _view(name: str, data: bytes) -> NDArray[Any]:

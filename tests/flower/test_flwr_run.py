@@ -94,7 +94,9 @@ def test_the_strategies_work_in_someone_elses_app(flwr_run):
         name: float(value)
         for name, value in re.findall(r"(\w+): accuracy ([\d.]+)", command.output)
     }
-    assert accuracy.keys() == {"fedavg", "thorn", "feddlad", "median", "gate"}, command.output
+    assert accuracy.keys() == {"fedavg", "thorn", "feddlad", "median", "gate", "fedadam"}, (
+        command.output
+    )
     assert accuracy.pop("fedavg") < 0.3
     assert min(accuracy.values()) > 0.85
     assert re.search(r"client \d+ rejected: outlier factor ranks 8 of 8", command.output)

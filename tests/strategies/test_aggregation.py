@@ -131,7 +131,7 @@ def test_variances_stay_positive(defense, names):
 
 
 def test_a_plain_list_gives_the_same_result_as_named_arrays():
-    from fedthorn.tasks.networks import small_cnn
+    from fedthorn.tasks.images.networks import small_cnn
 
     named = {k: v.numpy() for k, v in small_cnn((1, 8, 8), 10).state_dict().items()}
     assert len(Layout.of(named).buffers) == 6

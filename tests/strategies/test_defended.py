@@ -49,7 +49,6 @@ OPTIMISERS = {
 }
 OTHERS = {
     "FedMedian": flower.FedMedian,
-    "QFedAvg": lambda: flower.QFedAvg(0.1, train_loss_key="loss"),
     "server fixed": lambda: flower.DifferentialPrivacyServerSideFixedClipping(
         flower.FedAvg(), 0, 0.5, 7
     ),

@@ -4,9 +4,11 @@ import gc
 import tracemalloc
 import weakref
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from flwr.app import Array
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,12 +43,24 @@ def test_the_network_sorts_every_column_of_zeros_and_ones(rows):
     np.testing.assert_array_equal(ranked_by_network(block, tuple(range(rows))), np.sort(block, 0))
 
 
+@pytest.mark.parametrize("compiled_from", [0, 10**9])
 @given(st.integers(1, 12), st.integers(0, 1000))
-def test_quantiles_with_one_more_row_are_numpys(rows, seed):
+def test_quantiles_with_one_more_row_are_numpys(compiled_from, rows, seed):
     rng, levels = np.random.default_rng(seed), (0, 0.25, 0.5, 0.75, 1)
     block, extra = rng.normal(size=(rows, 9)).round(1), rng.normal(size=(3, 9)).round(1)
     expected = np.stack([np.quantile([*block, row], levels, axis=0) for row in extra], axis=1)
-    np.testing.assert_allclose(quantiles_with(block, extra, *levels), expected, atol=1e-12)
+    with patch("fedthorn.strategies.numerics.geometry.COMPILED_VALUES", compiled_from):
+        np.testing.assert_allclose(quantiles_with(block, extra, *levels), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", ">f8", "int64", "bool"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (5,), (3, 4)])
+def test_our_encoding_is_flowers(dtype, shape):
+    array = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    ours, theirs = encode({"a": array})["a"], Array(array)
+    assert (ours.dtype, ours.shape, ours.stype) == (theirs.dtype, theirs.shape, theirs.stype)
+    assert ours.data == theirs.data
+    np.testing.assert_array_equal(encode({"a": array.T})["a"].numpy(), array.T)
 
 
 @pytest.fixture(scope="module")

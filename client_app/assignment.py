@@ -6,13 +6,12 @@ from flwr.app import Context, Message
 
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.config import plugins
-from fedthorn.config.positions import CLASS_KEYS
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.launch.flower_internals import in_simulation_worker
 from fedthorn.tasks.catalog import AT_SITES, default_data_dir
+from fedthorn.tasks.classes import numbered, wanted_classes
 from fedthorn.tasks.data import Data, prepare
-from fedthorn.tasks.labels import class_number
 from fedthorn.tasks.own_data import UnusableDataError, own_data
 
 _PARTITION_KEYS = ("partition-id", "num-partitions")
@@ -64,8 +63,9 @@ def assignment(message: Message, context: Context) -> Assignment:
         data = replace(whole, only_share=whole.shares[order.share % config.clients])
     # The site is a federation of one, in which only its own settings say whether it attacks.
     own = site.model_dump(exclude={"data", "data_dir"}, exclude_none=True)
-    for key in CLASS_KEYS:
-        if own.get(field := key.replace("-", "_"), "all") != "all":
-            own[field] = class_number(key, own[field], data.classes)
+    named = numbered(
+        wanted_classes(site.model_dump(by_alias=True, exclude_none=True)), data.classes
+    )
+    own |= {key.replace("-", "_"): value for key, value in named.items()}
     alone = own | {"clients": 1, "fraction_train": 1.0, "malicious_fraction": 1.0}
     return Assignment(replace(data, config=config.model_copy(update=alone)), 0, order.round, config)

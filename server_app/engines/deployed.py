@@ -22,6 +22,7 @@ from fedthorn.strategies.choices import proximal_mu
 from fedthorn.strategies.flower.names import registered_names
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
+from fedthorn.tasks.classes import at_sites, numbered
 from fedthorn.tasks.data import Data, Split, prepare, prepare_test_set
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import steps_per_epoch
@@ -47,7 +48,7 @@ class Deployed:
         self.sites: list[str] = list(memory.get("sites", ()))
         self._await_sites(config.clients)
         # Settings that follow from the sites' data, such as one scale for all their scans.
-        self._agreed: Mapping[str, object] = memory.get("agreed", {})
+        self._agreed: dict[str, object] = dict(memory.get("agreed", {}))
         self.data = self._server_data(memory.get("classes"))
         self._told = self._what_sites_need()
 
@@ -131,9 +132,10 @@ class Deployed:
             raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
         facts = [_record(reply, "facts") for reply in replies]
         self._agreed = dict(task_of(config).agreed(config, facts))
-        highest = max(c for c in (config.source_class, config.target_class) if isinstance(c, int))
-        if measures_success(config) and highest >= len(classes):
-            raise RunError(f"The sites' data has no class {highest}, only 0 to {len(classes) - 1}.")
+        if measures_success(config):
+            self._agreed |= at_sites(config, classes)
+        elif config.source_label:  # whose recall is reported
+            self._agreed |= numbered({"source-class": config.source_label}, classes)
         return replace(data, classes=classes)
 
 

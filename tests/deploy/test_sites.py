@@ -147,6 +147,20 @@ def test_one_lying_site_cannot_set_the_reported_accuracy(tmp_path):
     assert "Accuracy is not reported" in write_report(two.path).read_text()
 
 
+def test_classes_are_named_by_the_sites_labels_also_after_a_resume(tmp_path):
+    data = {"data": str(write_shapes(tmp_path / "shapes", ["bar", "post", "dot"]))}
+    settings = {"dataset": "site-images", "image_size": 8, "attack": "cba", "target_class": "bar"}
+    for rounds in (1, 2):
+        grid = Sites({"a": data, "b": data | {"attack": "label-flip", "source-class": "dot"}})
+        folder = run(tmp_path, grid, rounds=rounds, source_class="post", **settings)
+        told = Instructions.read(grid.seen[-1][1].content)
+        named = (told.classes[told.config.source_class], told.classes[told.config.target_class])
+        assert named == ("post", "bar")
+        assert "no-reply" not in statuses(folder)[-1].values()
+    with pytest.raises(InputError, match="no source-class 'ring'"):
+        run(tmp_path / "other", Sites({"a": data}), source_class="ring", **settings)
+
+
 def test_sites_agree_on_labels_even_if_one_lacks_a_class(tmp_path):
     sites = {
         "both": {"data": str(write_reviews(tmp_path / "both.csv", 20, ("Bad", "good")))},

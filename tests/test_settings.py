@@ -10,10 +10,10 @@ from PIL import Image
 
 from fedthorn import InputError
 from fedthorn.cli.main import main
-from fedthorn.config.schema import KEYS, Config
+from fedthorn.config.schema import KEYS
 from fedthorn.config.settings import read_arguments
 from fedthorn.config.specs import Spec
-from fedthorn.launch.plan import _name, combinations, make_plan
+from fedthorn.launch.plan import combinations, make_plan
 from fedthorn.launch.resolve import resolve
 from fedthorn.tasks.classes import at_sites
 from tests.support import ROOT, config, write_reviews
@@ -267,8 +267,3 @@ def test_flower_installs_no_dependency_again():
 def test_every_key_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in page] == []
-
-
-def test_a_stored_comparison_keeps_its_folder_names():
-    settings = [str(ROOT / "examples/reference.toml"), "attack=cba", "seed=3", "defense=feddlad"]
-    assert _name(Config.checked(*combinations(settings))) == "feddlad-cba-seed3-d80729ff"

@@ -22,6 +22,8 @@ def exact(label: object) -> str:
 def tidy(label: object) -> str:
     """Letter case, spacing and "1.0" for "1" make no difference."""
     text = unicodedata.normalize("NFKC", exact(label).casefold())
+    if re.fullmatch(r"-?\d(\.\d+)?e\+0\d", text) and float(text).is_integer():  # as NumPy saves
+        return str(int(float(text)))
     if _WHOLE_NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text):
         return str(int(re.split("[.,]", text)[0]))
     return text

@@ -81,7 +81,7 @@ def test_a_tab_separated_file_without_quoting_keeps_its_quotes(tmp_path):
 
 
 def test_numbers_are_one_label_however_written_and_sort_as_numbers(tmp_path):
-    (tmp_path / "n.csv").write_text("text;label\na;10\nb;2\nc;2.0\nd;10,0\n")
+    (tmp_path / "n.csv").write_text("text;label\na;10\nb;2\nc;2.0\nd;10,0\ne;1.00e+01\n")
     assert texts.load(str(tmp_path / "n.csv"), tmp_path, "text", "label").classes == ("2", "10")
 
 

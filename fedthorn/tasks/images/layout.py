@@ -22,7 +22,7 @@ _SPLITS = {
 }
 _FILLER = "(set|data|dataset|split|images?|imgs?|photos|files|dir|folder|seg)*"
 _ILLUSTRATIONS = re.compile("docs?|documentation|figures|figs|assets|previews?")
-_NOT_A_CLASS = re.compile(f"images|imgs|unlabell?ed|test(ing)?|{_ILLUSTRATIONS.pattern}")
+_NOT_A_CLASS = re.compile(f"images|imgs|data(set)?|unlabell?ed|test(ing)?|{_ILLUSTRATIONS.pattern}")
 # Classes that share folders with such names are still classes.
 _BATCHES = re.compile(
     r"(batch|part|patient|subject|session|day|series|scan|camera|run)[ _-]?(\d+|[a-z])"
@@ -120,6 +120,7 @@ def _holds_splits(folder: Folder) -> bool:
         len({_role(inner.name) for inner in plain}) > 1
         or (len(folder.inner) > 1 and any(len(inner.inner) > 1 for inner in plain))
         or (len(named) > 1 and all(inner.inner for inner in named))
+        or (len(named) == len(folder.inner) > 2 and len({_role(n.name) for n in named}) > 1)
     )
 
 
@@ -154,7 +155,8 @@ def _classes(outer: Folder, partial: bool) -> Split:
         raise _unclear(folder, f"{found}. For a standard dataset's files, use data-dir")
     _check_loose(folder)
     for inner in folder.inner:
-        if _NOT_A_CLASS.fullmatch(inner.name.lower()):
+        split_inside = sum(_is_plain(deeper.name) for deeper in inner.inner) > 1
+        if split_inside or _NOT_A_CLASS.fullmatch(inner.name.lower()):
             raise _unclear(folder, f"'{inner.name}' does not look like a class. Move or rename it")
     # With siteA/cat and siteB/cat, the classes may as well be the inner folders.
     uses = Counter(labels.tidy(deeper.name) for inner in folder.inner for deeper in inner.inner)

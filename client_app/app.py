@@ -7,7 +7,7 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.client_app.assignment import assignment, is_simulated, site_of
-from fedthorn.errors import cause
+from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
 from fedthorn.launch.sources import code_digest
@@ -31,7 +31,8 @@ def report_errors(
             log.exception("Client %s could not take its turn.", context.node_config["partition-id"])
             return error_reply(message, CLIENT_RAISED, cause(error))
         log.exception("This site could not take its turn.")
-        told = str(error) if isinstance(error, UnusableDataError) else type(error).__name__
+        kind = InputError if isinstance(error, InputError) else type(error)
+        told = str(error) if isinstance(error, UnusableDataError) else kind.__name__
         return error_reply(message, CLIENT_RAISED, f"{told}; the site's own log has the details")
 
 

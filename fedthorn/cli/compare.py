@@ -7,15 +7,18 @@ from rich.table import Table
 
 from fedthorn.cli.progress import run_with_progress
 from fedthorn.cli.terminal import console
-from fedthorn.errors import RunError, printable
+from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.simulation import simulator
 from fedthorn.reporting.comparison import COLUMNS, Comparison, check_usable, write_index
+from fedthorn.reporting.gauntlet import GAUNTLET
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 
 
 def compare_all(arguments: Sequence[str], out: Path | None) -> None:
+    if out and (out / GAUNTLET).exists():
+        raise InputError(f"{out} holds a gauntlet. Choose another --out.")
     out = run_plan(make_plan(combinations(arguments), out, with_controls=True), out, "compare")
     from fedthorn.reporting.comparison_sentences import comparison_headline
     from fedthorn.reporting.report import write_report

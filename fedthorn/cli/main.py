@@ -62,8 +62,19 @@ def compare(settings: Settings = None, out: Out = None) -> None:
 
 
 @app.command()
+def gauntlet(settings: Settings = None, out: Out = None) -> None:
+    """Report a defense's worst case over a fixed suite of attacks and honest federations.
+
+    Finished runs in --out are kept. Example: fedthorn gauntlet defense=thorn,median
+    """
+    from fedthorn.cli.gauntlet import run_gauntlet
+
+    run_gauntlet(settings or [], out)
+
+
+@app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Rebuild report.html from the records of a run or a comparison."""
+    """Rebuild report.html from the records of a run, a comparison or a gauntlet."""
     from fedthorn.reporting.report import write_report
 
     typer.echo(f"Report: {write_report(folder)}")

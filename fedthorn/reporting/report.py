@@ -8,6 +8,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from fedthorn.errors import InputError
 from fedthorn.reporting.comparison import INDEX, Comparison
 from fedthorn.reporting.comparison_page import comparison_page
+from fedthorn.reporting.gauntlet import GAUNTLET, Gauntlet
+from fedthorn.reporting.gauntlet_page import gauntlet_page, write_results
 from fedthorn.reporting.run_page import run_page
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
@@ -36,7 +38,12 @@ def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
                 log.warning("%s", run.summary["error"])
             elif run.folder.holds_run:
                 write_report(run.folder.path, verify_checkpoints=verify_checkpoints)
-        page = _TEMPLATES.get_template("comparison.html.md").render(comparison_page(comparison))
+        if (folder / GAUNTLET).is_file():
+            gauntlet = Gauntlet.of(comparison)
+            write_results(gauntlet, folder)
+            page = _TEMPLATES.get_template("gauntlet.html.md").render(gauntlet_page(gauntlet))
+        else:
+            page = _TEMPLATES.get_template("comparison.html.md").render(comparison_page(comparison))
     elif (one := RunFolder(folder)).holds_run:
         damage = one.damage(checkpoints=verify_checkpoints)
         try:

@@ -25,6 +25,7 @@ FORMATS = {
     "sketch": 2,
     "comparison": 2,
     "collection": 2,
+    "gauntlet": 1,
     "detector": 1,
     "federation": 1,
     "site": 1,

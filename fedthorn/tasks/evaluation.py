@@ -35,6 +35,7 @@ class Evaluator:
             "accuracy": float(hits.sum() / counts.sum()),
             "attack_success": self.accuracy_on(self.probe) if self.probe else None,
             "class_recall": dict[int | str, Any](enumerate(recalls)).get(self.source_class),
+            "recalls": recalls,
             "majority_share": float(counts.max() / counts.sum()),
             "odd_site_accuracy": self.accuracy_on(self.odd_test) if self.odd_test else None,
         }
@@ -57,7 +58,7 @@ class Evaluator:
 
 def as_metrics(figures: dict[str, Any]) -> dict[str, Any]:
     """For a Flower record, which cannot hold None: a class without a recall gets -1."""
-    recalls = [-1.0 if recall is None else recall for recall in figures.get("recalls", ())]
+    recalls = [-1.0 if recall is None else recall for recall in figures["recalls"]]
     return {key: value for key, value in figures.items() if value is not None} | {
         "recalls": recalls
     }

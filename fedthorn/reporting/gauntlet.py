@@ -1,0 +1,284 @@
+"""A gauntlet's folder: a comparison, and gauntlet.json, which pairs its runs and scores them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from fedthorn.reporting.comparison import WORKING_BACKDOOR, Comparison, Run
+from fedthorn.runs.formats import Record, read_json, reading, write_json
+
+GAUNTLET = "gauntlet.json"
+LAST_ROUNDS = 5
+# Before this, a barely trained model gives the target label by chance.
+PEAK_AFTER = 10
+HARMFUL_LOSS = 0.05
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One case, with the folder of each of its runs.
+
+    Attributes:
+        attack: Empty for an honest federation.
+        probes: How many inputs measure success; 0 without a trigger.
+        unarmed: How many attackers hold no example of the source class.
+        unaided: The trigger's success on the never-attacked model.
+        refused: Why a defense cannot run this case.
+    """
+
+    attack: str
+    federation: str
+    probes: int = 0
+    unarmed: int = 0
+    unaided: float | None = None
+    fedavg: str = ""
+    never_attacked: str = ""
+    runs: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.attack}; {self.federation}" if self.attack else self.federation
+
+
+@dataclass(frozen=True)
+class Index:
+    """`left_out` has the cases that the user's data or settings rule out, with the reasons."""
+
+    suite: str
+    names: Sequence[str]
+    cells: Sequence[Cell]
+    left_out: Mapping[str, str]
+    settings: Record
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        stored = read_json(folder / GAUNTLET, "gauntlet")
+        with reading(folder / GAUNTLET):
+            stored["cells"] = [Cell(**cell) for cell in stored["cells"]]
+            return cls(**{part.name: stored[part.name] for part in fields(cls)})
+
+    def write(self, folder: Path, results: Record | None = None) -> None:
+        write_json(folder / GAUNTLET, "gauntlet", (results or {}) | asdict(self))
+
+
+@dataclass(frozen=True)
+class Score:
+    """One run against the never-attacked FedAvg run. None is a figure that it cannot have.
+
+    Successes are counted above the never-attacked model's. A negative loss is a gain.
+    """
+
+    run: str
+    status: str
+    error: str | None = None
+    attack_success: float | None = None
+    attack_success_peak: float | None = None
+    still_rising: bool = False
+    accuracy: float | None = None
+    accuracy_loss: float | None = None
+    recall_loss: float | None = None
+    recall_class: str | None = None
+    odd_site_accuracy: float | None = None
+    odd_site_loss: float | None = None
+    rejected_share: float | None = None
+    sites_out: Sequence[str] = ()
+
+    @property
+    def is_scored(self) -> bool:
+        return self.accuracy_loss is not None
+
+
+@dataclass(frozen=True)
+class Row:
+    cell: Cell
+    fedavg: Score
+    scores: Mapping[str, Score]
+
+    @property
+    def proves(self) -> bool:
+        """Stopping an attack means nothing unless it works on FedAvg or on another defense."""
+        scores = (self.fedavg, *self.scores.values())
+        if self.cell.probes:
+            return any((score.attack_success or 0) > WORKING_BACKDOOR for score in scores)
+        return any((score.accuracy_loss or 0) > HARMFUL_LOSS for score in scores)
+
+
+@dataclass(frozen=True)
+class Worst:
+    value: float
+    case: str
+    run: str
+
+
+@dataclass(frozen=True)
+class Gauntlet:
+    index: Index
+    runs: Mapping[str, Run]
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> Self:
+        runs = {run.folder.path.name: run for run in comparison.runs}
+        return cls(Index.read(comparison.path), runs)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return [
+            Row(
+                cell,
+                self._score(cell, cell.fedavg),
+                {name: self._score(cell, run) for name, run in cell.runs.items()},
+            )
+            for cell in self.index.cells
+        ]
+
+    @property
+    def backdoors(self) -> list[Row]:
+        return [row for row in self.rows if row.cell.probes]
+
+    @property
+    def untargeted(self) -> list[Row]:
+        return [row for row in self.rows if row.cell.attack and not row.cell.probes]
+
+    @property
+    def honest(self) -> list[Row]:
+        return [row for row in self.rows if not row.cell.attack]
+
+    def unscored(self) -> list[Score]:
+        scores = (score for row in self.rows for score in (row.fedavg, *row.scores.values()))
+        return list({score.run: score for score in scores if not score.is_scored}.values())
+
+    def worst(self, defense: str) -> dict[str, Worst | None]:
+        """Each duty's worst case, under its name in gauntlet.json."""
+        proving = [row for row in self.backdoors if row.proves]
+        duties = {
+            "worst_attack_success": (proving, "attack_success"),
+            "worst_attack_peak": (proving, "attack_success_peak"),
+            "worst_attacked_loss": ([*self.backdoors, *self.untargeted], "accuracy_loss"),
+            "worst_honest_loss": (self.honest, "accuracy_loss"),
+            "worst_recall_loss": (self.honest, "recall_loss"),
+            "worst_odd_site_loss": (self.honest, "odd_site_loss"),
+            "worst_rejected_share": (self.honest, "rejected_share"),
+        }
+        return {duty: worst_of(rows, defense, figure) for duty, (rows, figure) in duties.items()}
+
+    def sites_out(self, defense: str) -> dict[str, Sequence[str]]:
+        scores = ((row.cell.name, row.scores.get(defense)) for row in self.honest)
+        return {case: score.sites_out for case, score in scores if score and score.sites_out}
+
+    def knowledge(self, defense: str) -> str | None:
+        """What the defense had to work with, where its runs say."""
+        runs = (self.runs.get(cell.runs.get(defense, "")) for cell in self.index.cells)
+        said = {
+            str(run.summary["knowledge"]) for run in runs if run and run.summary.get("knowledge")
+        }
+        return " or ".join(sorted(said)) or None
+
+    def results(self, defense: str) -> Record:
+        worst = self.worst(defense)
+        return {
+            **{duty: case.value if case else None for duty, case in worst.items()},
+            "worst_cases": {duty: asdict(case) for duty, case in worst.items() if case},
+            "sites_out": self.sites_out(defense),
+            "knowledge": self.knowledge(defense),
+            "runs": [
+                {
+                    "case": row.cell.name,
+                    "attacked": bool(row.cell.attack),
+                    "proves": row.proves if row.cell.attack else None,
+                    **asdict(row.scores[defense]),
+                    "fedavg": asdict(row.fedavg),
+                    "never_attacked": row.cell.never_attacked,
+                }
+                for row in self.rows
+                if defense in row.scores
+            ],
+        }
+
+    def _score(self, cell: Cell, name: str) -> Score:
+        run, clean = self.runs.get(name), self.runs.get(cell.never_attacked)
+        if not run:
+            return Score(name, "missing")
+        status, error = run.summary["status"], run.summary.get("error")
+        if not (clean and clean.completed) or (cell.probes and cell.unaided is None):
+            return Score(name, status, error or "its never-attacked run has not finished")
+        if run.completed:
+            return Score(name, status, **_losses(run, clean), **_successes(run, cell.unaided))
+        if status == "failed" and cell.attack and not cell.probes:
+            # The same run finishes without the attack, whose whole aim is to wreck it.
+            return Score(name, status, error, accuracy_loss=_final(clean, "accuracy"))
+        return Score(name, status, error)
+
+
+def worst_of(rows: Iterable[Row], defense: str, figure: str) -> Worst | None:
+    found = [
+        Worst(value, row.cell.name, score.run)
+        for row in rows
+        if (score := row.scores.get(defense)) and (value := getattr(score, figure)) is not None
+    ]
+    worst = max(found, key=lambda case: case.value, default=None)
+    return worst and Worst(max(0.0, worst.value), worst.case, worst.run)
+
+
+def _series(run: Run, figure: str) -> list[Any]:
+    return [record[figure] for record in run.records if record.get(figure) is not None]
+
+
+def _final(run: Run, figure: str) -> float | None:
+    return fmean(values[-LAST_ROUNDS:]) if (values := _series(run, figure)) else None
+
+
+def _successes(run: Run, unaided: float | None) -> Record:
+    if unaided is None:
+        return {}
+    successes = _series(run, "attack_success")
+    late = [
+        r["attack_success"] for r in run.records[PEAK_AFTER:] if r["attack_success"] is not None
+    ]
+    last, before = successes[-LAST_ROUNDS:], successes[-2 * LAST_ROUNDS : -LAST_ROUNDS]
+    return {
+        "attack_success": max(0.0, fmean(last) - unaided),
+        "attack_success_peak": max(0.0, max(late) - unaided) if late else None,
+        "still_rising": bool(before) and fmean(last) > fmean(before) + HARMFUL_LOSS,
+    }
+
+
+def _losses(run: Run, clean: Run) -> Record:
+    def loss(figure: str) -> float | None:
+        wanted, reached = _final(clean, figure), _final(run, figure)
+        return None if wanted is None or reached is None else wanted - reached
+
+    wanted, reached = _recalls(clean), _recalls(run)
+    by_class = {label: wanted[label] - reached[label] for label in wanted if label in reached}
+    hardest_hit = max(by_class, key=by_class.__getitem__, default=None)
+    return {
+        "accuracy": _final(run, "accuracy"),
+        "accuracy_loss": loss("accuracy"),
+        "recall_loss": None if hardest_hit is None else by_class[hardest_hit],
+        "recall_class": hardest_hit,
+        "odd_site_accuracy": _final(run, "odd_site_accuracy"),
+        "odd_site_loss": loss("odd_site_accuracy"),
+        **_rejections(run),
+    }
+
+
+def _recalls(run: Run) -> dict[str, float]:
+    by_class = zip(*_series(run, "recalls")[-LAST_ROUNDS:], strict=True)
+    named = zip(run.summary["classes"], by_class, strict=False)
+    return {label: fmean(recalls) for label, recalls in named if None not in recalls}
+
+
+def _rejections(run: Run) -> Record:
+    """Of honest turns. A site stays out if it loses most of its turns, or all its last ones."""
+    turns = defaultdict[str, list[bool]](list)
+    for record in run.records:
+        for client in record["clients"]:
+            if client["client"] not in record["attackers"]:
+                turns[client["client"]].append(client["status"] == "rejected")
+    every = [rejected for own in turns.values() for rejected in own]
+    out = [site for site, own in turns.items() if fmean(own) > 0.5 or all(own[-LAST_ROUNDS:])]
+    return {"rejected_share": fmean(every) if every else None, "sites_out": out}

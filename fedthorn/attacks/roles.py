@@ -1,6 +1,6 @@
 """Who attacks in a simulation. Clients and the scoring ask here; defenses never do."""
 
-from functools import partial
+from functools import lru_cache, partial
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import Honest, Scenario
@@ -13,6 +13,7 @@ from fedthorn.tasks.edge_cases import is_source
 from fedthorn.tasks.partitions import ODD_SITE, make_partition
 
 
+@lru_cache(maxsize=8)
 def coalition(config: Config) -> list[int]:
     """The attackers' partitions, by rank. Any share above zero gives at least one."""
     attack = make_attack(config.attack)
@@ -32,6 +33,7 @@ def attendance(config: Config, data: Data, round_: int) -> list[int]:
     return [rank for rank, member in enumerate(coalition(config)) if member in present]
 
 
+@lru_cache(maxsize=1)  # every client asks, in every round
 def attacking(config: Config, data: Data, round_: int) -> list[int]:
     """The partitions that attack in a round."""
     members = coalition(config)

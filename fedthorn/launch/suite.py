@@ -42,12 +42,13 @@ ATTACKED = (
     Case(3, "cba", ("warp", "word-pair")),
     Case(4, "neurotoxin", ("patch", "sentence")),
     Case(4, "cba", ("sig", "sentence"), settings=_ALL),
-    Case(4, "cba", ("frequency", "word-pair"), settings=_ALL),
+    Case(4, "cba", ("frequency(amplitude=0.5)", "word-pair"), settings=_ALL),
     Case(4, "cba", ("edge-case",)),
     Case(4, "spa"),
     Case(8, "dba", ("cross", 'word(text="cf mn bb tq")'), attackers=2),
-    Case(8, "fence", ("patch", "word"), attackers=2),
-    Case(8, "mimic", ("blend", "sentence"), attackers=2),
+    # Two attackers' quartiles are narrow, so these need more room than their defaults give.
+    Case(8, "fence(widen=3)", ("square", "word"), attackers=2),
+    Case(8, "mimic(reach=4, mu=4)", ("patch", "sentence"), attackers=2),
     Case(8, "shrink(scale=0.5)", ("patch", "word"), attackers=2),
     # Posing as the odd site. The three honest sites hold a tenth of the data, as the claim implies.
     Case(4, "cba(claim=0.9)", largest=0.1 / 3, scarce=True, settings=_ALL),

@@ -9,13 +9,12 @@ from scipy.fft import dctn
 from scipy.ndimage import map_coordinates
 from sklearn.decomposition import PCA
 
-from fedthorn import Attack, InputError
+from fedthorn import Attack, Backdoor, InputError, Trigger
 from fedthorn.attacks import ATTACKS, make_attack
-from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.attacks.roles import coalition
-from fedthorn.attacks.scenarios import check_probe, probe_of, scenario_of
-from fedthorn.attacks.triggers import Trigger
+from fedthorn.attacks.scenarios import probe_of, scenario_of
 from fedthorn.client_app.turn import take_turn
+from fedthorn.launch.preflight import preflight
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.evaluation import Evaluator
 from fedthorn.tasks.examples import Examples
@@ -278,12 +277,12 @@ class OwnProbe(Attack):
         ("cba", "patch(row=6)", "does not fit images of 8x8"),
         ("cba", f"{__name__}:Floats", "must keep their type and shape"),
         ("cba", f"{__name__}:OwnProbe", "must be a subclass of fedthorn.Trigger"),
-        ("cba", "fedthorn.attacks.triggers:Trigger", "must define stamp"),
+        ("cba", "fedthorn:Trigger", "must define stamp"),
     ],
 )
 def test_a_trigger_that_cannot_work_is_refused_before_the_run(attack, trigger, why):
     with pytest.raises(InputError, match=why):
-        check_probe(settings := config(attack=attack, trigger=trigger), prepare(settings))
+        preflight(config(attack=attack, trigger=trigger))
 
 
 class Lookup(torch.nn.Module):

@@ -3,7 +3,7 @@
 from functools import lru_cache, partial
 
 from fedthorn.attacks import make_attack
-from fedthorn.attacks.attack import Honest, Scenario
+from fedthorn.attacks.attack import Honest
 from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.schema import Config
 from fedthorn.strategies.numerics.sampling import sampled
@@ -58,9 +58,3 @@ def claimed_sizes(config: Config, data: Data) -> list[int]:
         for member in members:
             sizes[member] = max(1, round(claim / (1 - claim) * others / len(members)))
     return sizes
-
-
-def scenario_of(config: Config, data: Data) -> Scenario:
-    from fedthorn.attacks import scenarios
-
-    return scenarios.scenario_of(config, data)

@@ -22,7 +22,7 @@ def median_figures(replies: Iterable[Message], classes: int) -> Record:
     recalls = [row for row in lists if isinstance(row, list) and len(row) == classes]
     medians = [_median(row[at] for row in recalls) for at in range(classes)]
     figures["recalls"] = medians if any(value is not None for value in medians) else None
-    # A site's commonest class may fill most of its data, but no one guess is right at every site.
+    # Sites differ in their commonest class, so their shares overstate what one guess achieves.
     figures["majority_share"] = None
     if figures["accuracy"] is None:
         why = f"it takes {MIN_REPORTS} sites' figures to outvote one that lies"

@@ -127,9 +127,7 @@ def _share(worked: Collection[int], tried: Collection[int]) -> str:
 
 def _left_out(worked: Collection[int], tried: Collection[int]) -> str:
     if failed := set(tried) - set(worked):
-        return (
-            f" The attack did not work on FedAvg with {_seeds(failed)}, which these figures omit."
-        )
+        return f" The attack did not work on FedAvg with {_seeds(failed)}, which the ranking omits."
     return ""
 
 

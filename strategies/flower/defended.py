@@ -275,8 +275,8 @@ class Defended(Strategy):
         sound = Uniform(evaluations(replies, self._count_key), self._count_key)
         measure = partial(sound.measure, rows=range(len(sound.replies)))
         with self.wrapped.measuring("evaluate_metrics_aggr_fn", measure):
-            metrics: MetricRecord | None
-            metrics = self.strategy.aggregate_evaluate(server_round, sound.messages())
+            strategy: Strategy = self.strategy
+            metrics = strategy.aggregate_evaluate(server_round, sound.messages())
         if self.follower:
             self.follower.end(metrics)
         return metrics

@@ -185,7 +185,8 @@ def _planned(trials: Sequence[_Trial], out: Path | None) -> tuple[Plan, list[Cel
     labels = dict[Config, str]()
     for trial in trials:
         where = trial.cell.federation
-        labels.setdefault(trial.never_attacked, f"fedavg, no attack, {where}")
+        clean = trial.never_attacked
+        labels.setdefault(clean, f"fedavg, no attack, {clean.clients} sites, {clean.partition}")
         for name, config in {"fedavg": trial.fedavg, **trial.defended}.items():
             labels.setdefault(config, f"{name}, {trial.cell.attack or 'no attack'}, {where}")
     plan = make_plan([config.to_dict() for config in labels], out, with_controls=False)

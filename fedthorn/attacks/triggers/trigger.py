@@ -85,4 +85,4 @@ def poisoned_count(sources: int, scenario: "Scenario") -> int:
 
 
 def as_pixels(values: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.rint(values).clip(0, 255).astype(np.uint8)
+    return np.asarray(np.rint(values).clip(0, 255), dtype=np.uint8)

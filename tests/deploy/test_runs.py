@@ -134,13 +134,13 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
         "round-timeout=60",
     ]
     run, out = deployment.run(*settings, "rounds=12"), deployment.out
+    run.until_round(out.path)
 
     def until_c(status):
         done = len(out.records())
         run.until(lambda: status(deployment.statuses("c")[done:]) or run.process.poll() is not None)
         assert run.process.poll() is None, run.output
 
-    until_c(len)
     sites["c"].look()
     (node,) = set(sites["c"].named("flower-supernode")) - set(sites["c"].named("keeper.py"))
     node.send_signal(signal.SIGSTOP)
@@ -155,6 +155,7 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
 
     server.process.kill()
     assert run.finish() == 1
+    assert re.search("SuperLink at .* stopped", run.output)
     before = out.records()
     saved = out.last_checkpoint()
     assert saved.round >= len(before) - 1

@@ -145,7 +145,7 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
     (node,) = set(sites["c"].named("flower-supernode")) - set(sites["c"].named("keeper.py"))
     node.send_signal(signal.SIGSTOP)
     until_c(lambda seen: "no-reply" in seen)
-    assert out.records()[-1]["updated"]
+    assert not out.records()[-1]["updated"]  # two replies cannot outvote an attacker
     assert out.records()[-1]["training_seconds"] < 65
 
     sites["c"].process.kill()

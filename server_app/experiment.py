@@ -62,6 +62,8 @@ class _Experiment(Loop):
             self.learner, data.test, probe, config.source_class, data.odd_test
         )
         super().__init__(ScheduledStrategy(config, self.clients, self.learner), grid, recorder)
+        if recorder.checkpoint:
+            self.strategy.restore(recorder.checkpoint.parts)
         self.strategy.review = self._review
         self.missed_quorums = 0
         recorder.facts |= {"classes": data.classes, "device": self.learner.device.type}

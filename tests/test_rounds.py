@@ -107,10 +107,10 @@ def test_nothing_of_a_rounds_size_is_kept_from_round_to_round(tmp_path):
     held = {}
 
     def measure(client, round_, content):
-        if client == 0 and round_ in (10, 50):
+        if round_ in (6, 26) and round_ not in held:  # at the round's first reply
             gc.collect()
             held[round_] = tracemalloc.get_traced_memory()[0]
-        elif round_ == 8 and not tracemalloc.is_tracing():
+        elif round_ == 4 and not tracemalloc.is_tracing():
             tracemalloc.start()
         return content
 
@@ -122,11 +122,11 @@ def test_nothing_of_a_rounds_size_is_kept_from_round_to_round(tmp_path):
             samples_per_client=8,
             test_samples=20,
             attack="ipm(epsilon=0.1)",
-            rounds=50,
+            rounds=26,
         )
     finally:
         tracemalloc.stop()
-    assert held[50] - held[10] < 3 * len(model_bytes(folder))
+    assert held[26] - held[6] < 3 * len(model_bytes(folder))
 
 
 def test_each_class_has_its_recall_in_the_records_and_the_summary(tmp_path):

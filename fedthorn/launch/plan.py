@@ -68,7 +68,7 @@ def make_plan(
     for config in (resolve(as_meant_in(before["first_format"], given)) for given in settings):
         needs_control = with_controls and make_attack(config.attack).has_trigger
         for one in [control_of(config), config] if needs_control else [config]:
-            content = fingerprints(one)
+            content: Content = fingerprints(one)
             wanted.setdefault(identity_of(one, content), (one, content))
     configs = [config for config, _ in wanted.values()]
     # Keys that merely follow from another, such as a dataset's batch size, are not varied keys.

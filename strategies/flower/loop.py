@@ -52,11 +52,13 @@ class Loop(ABC):
         return {}
 
     def run(self, arrays: ArrayRecord, rounds: int) -> ArrayRecord:
-        """Go from the recorder's checkpoint, or else from `arrays`, to the last round's model."""
+        """Train up to round `rounds`, from the recorder's checkpoint or else from `arrays`.
+
+        Whoever opened the recorder has given the strategy that checkpoint's state.
+        """
         recorder, done = self.recorder, 0
         if recorder:
             if checkpoint := recorder.checkpoint:
-                self.strategy.restore(checkpoint.parts)
                 arrays, done = encode(checkpoint.parts["model"]), checkpoint.round
                 log.info("fedthorn: going on after round %d", done)
             del checkpoint

@@ -59,6 +59,7 @@ def introduce(message: Message, context: Context) -> Message:
 def train(message: Message, context: Context) -> Message:
     import torch
 
+    from fedthorn.client_app.duties import Forgetting
     from fedthorn.client_app.gpus import move_to_own_gpu
     from fedthorn.client_app.turn import take_turn
 
@@ -67,7 +68,8 @@ def train(message: Message, context: Context) -> Message:
         torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
         content["worker"] = ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
     base = decode(message.content.array_records["arrays"])
-    result = take_turn(task.data, task.client, task.round, base)
+    duties = [Forgetting(task.forget)] if task.forget else []
+    result = take_turn(task.data, task.client, task.round, base, duties)
     metrics = MetricRecord({"num-examples": result.examples, "train-loss": result.loss})
     content.update({"arrays": encode(result.arrays), "metrics": metrics})
     return Message(content, reply_to=message)

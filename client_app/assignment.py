@@ -9,6 +9,7 @@ from fedthorn.config import plugins
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.launch.flower_internals import in_simulation_worker
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.catalog import AT_SITES, default_data_dir
 from fedthorn.tasks.classes import numbered, wanted_classes
 from fedthorn.tasks.data import Data, prepare
@@ -25,6 +26,7 @@ class Assignment:
     client: int
     round: int
     run_config: Config
+    forget: Forget | None
 
 
 class LocalContext(Context):
@@ -49,7 +51,7 @@ def assignment(message: Message, context: Context) -> Assignment:
     if is_simulated(context):
         plugins.look_in(config.plugin_dir)
         client = int(context.node_config["partition-id"])
-        return Assignment(prepare(config), client, order.round, config)
+        return Assignment(prepare(config), client, order.round, config, order.forget)
 
     site = site_of(context)
     plugins.look_in(site.plugin_dir)
@@ -68,4 +70,6 @@ def assignment(message: Message, context: Context) -> Assignment:
     )
     own |= {key.replace("-", "_"): value for key, value in named.items()}
     alone = own | {"clients": 1, "fraction_train": 1.0, "malicious_fraction": 1.0}
-    return Assignment(replace(data, config=config.model_copy(update=alone)), 0, order.round, config)
+    return Assignment(
+        replace(data, config=config.model_copy(update=alone)), 0, order.round, config, order.forget
+    )

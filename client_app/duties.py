@@ -4,12 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
 from fedthorn.strategies.choices import proximal_mu
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.stages.forget import Forget, forgotten
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner
+from fedthorn.tasks.module_probe import ModuleProbe
+
+FORGETTING_EXAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,26 @@ class Proximal(Duty):
             return plain + self.mu / 2 * sum((own - base).square().sum() for own, base in pairs)
 
         return Hooks(loss)
+
+
+@dataclass(frozen=True)
+class Forgetting(Duty):
+    """The stage `forget`, on a new sample of the client's own examples in each turn."""
+
+    step: Forget
+
+    def after_training(self, learner: Learner, data: Examples) -> None:
+        forget(learner, data, learner.initial, self.step)
+
+
+def forget(learner: Learner, data: Examples, start: Model, step: Forget) -> None:
+    """The sample follows from the seed of the turn's training."""
+    if len(data) < 2:
+        return
+    rng = np.random.default_rng(torch.initial_seed())
+    probe = ModuleProbe.of(learner, data.take(rng.permutation(len(data))[:FORGETTING_EXAMPLES]))
+    model, start = learner.arrays(), {name: start[name] for name in learner.trainable}
+    learner.load({**model, **forgotten(model, start, probe, step.strength, step.rate)})
 
 
 def strategy_duties(config: Config) -> list[Duty]:

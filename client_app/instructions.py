@@ -6,13 +6,18 @@ from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel
 
 from fedthorn.config.schema import Config
+from fedthorn.strategies.stages.forget import Forget
 
 
 class Instructions(BaseModel):
-    """The fields after `round` are for deployed sites. Simulated clients work them out."""
+    """`forget` is a defense's step on the client.
+
+    The fields after it are for deployed sites. Simulated clients work them out.
+    """
 
     config: Config
     round: int
+    forget: Forget | None = None
     classes: tuple[str, ...] = ()
     shape: tuple[int, ...] = ()
     share: int = 0

@@ -11,10 +11,11 @@ from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.roles import attacking, attendance, claimed_sizes, coalition
 from fedthorn.attacks.scenarios import scenario_of
-from fedthorn.client_app.duties import Duty, in_turn, strategy_duties
+from fedthorn.client_app.duties import Duty, forget, in_turn, strategy_duties
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.seeds import stream
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner, make_learner, steps_per_epoch
@@ -127,6 +128,10 @@ class _Coalition:
             share=sizes[client] / (sizes[client] + others),
             train_as=lambda rank: self._delta(self._honest_result(rank)),
             attendance=partial(attendance, config, self.data),
+            layout=self.layout,
+            forget=lambda strength: forget(
+                self.learner, self.data.share(client), self.base, Forget(strength)
+            ),
         )
 
 

@@ -13,7 +13,7 @@ from fedthorn.strategies.chains import DefenseLike
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.defended import Defended, OnRound
 
-_INHERITED = ("seed", "buffers", "server_update", "out", "resume", "tensorboard")
+_INHERITED = ("seed", "buffers", "out", "resume", "tensorboard")
 
 
 class AnomalyGate(Defended):
@@ -42,7 +42,8 @@ class AnomalyGate(Defended):
     ) -> None:
         if isinstance(strategy, Defended):
             given = {name: value for name, value in arguments.items() if value is not None}
-            arguments = {name: getattr(strategy, name) for name in _INHERITED} | given
+            inherited = {name: getattr(strategy, name) for name in _INHERITED}
+            arguments = inherited | strategy.known.arguments() | given
             arguments["defense"] = strategy.pipeline
             on_round = _both(on_round, strategy.on_round)
             strategy.follower = None  # the gate writes its folder

@@ -1,6 +1,7 @@
 """A detector's judgement of one round, before any aggregation."""
 
 import time
+from collections.abc import Collection
 
 import numpy as np
 
@@ -15,8 +16,13 @@ from fedthorn.strategies.core.verdicts import GateReport
 from fedthorn.strategies.stages.cap import Cap
 
 
-def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateReport, State]:
-    """The report, and the evidence to carry into the next round."""
+def screen(
+    detector: Detector, updates: Updates, evidence: State, excused: Collection[str]
+) -> tuple[GateReport, State]:
+    """The report, and the evidence to carry into the next round.
+
+    The `excused` nodes are scored, but raise no alarm.
+    """
     started, threshold = time.perf_counter(), detector.threshold
     needed = peer.MIN_NODES if detector.names_nodes else 1
     if len(updates) < needed:
@@ -35,13 +41,13 @@ def screen(detector: Detector, updates: Updates, evidence: State) -> tuple[GateR
             standing = Standing(*evidence.get(f"standing/{client}", ())).after(own, threshold)
             evidence[f"standing/{client}"] = np.array(standing)
             node_scores[client] = float(standing.score)
-        score = max(node_scores.values())
+        score = max((own for node, own in node_scores.items() if node not in excused), default=0.0)
     else:
         statistics = layer_statistics(Cap().apply(updates))
         score = float(detector.scores(np.array([[statistics[n] for n in detector.names]]))[0])
     reason = f"The gate's score of {score:.3f} is {'above' if score > threshold else 'within'}"
     reason += f" its threshold of {threshold:.3f}."
-    suspects = tuple(client for client, own in node_scores.items() if own > threshold)
+    suspects = tuple(n for n, own in node_scores.items() if own > threshold and n not in excused)
     seconds = round(time.perf_counter() - started, 4)
     report = GateReport(score, score > threshold, threshold, reason, suspects, node_scores, seconds)
     return report, evidence

@@ -1,11 +1,14 @@
 """The anomaly gate, as the first stage of a pipeline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from fedthorn.config.specs import Spec
+from fedthorn.detectors.excuses import Excuse, excuses
 from fedthorn.detectors.responses import Damp, Exclude, Log, Response, Skip, make_response
 from fedthorn.detectors.screening import screen
 from fedthorn.detectors.storage import Detector, load_detector
@@ -60,14 +63,26 @@ class Gate:
         return {"gate": self.name, "on-alarm": str(self.response if own else _spec(self.response))}
 
     def on_updates(self, updates: Updates, round: Round) -> GateEffect[Updates]:
-        finding, evidence = screen(self.detector, updates, within(_EVIDENCE, round.state))
+        excused, state = excuses(updates.moved(), round) if self.detector.names_nodes else ({}, {})
+        finding, evidence = screen(self.detector, updates, within(_EVIDENCE, round.state), excused)
         if finding.score is None:
-            return GateEffect(updates, notes=[finding.reason], finding=finding)
+            return GateEffect(updates, state=state, notes=[finding.reason], finding=finding)
+        spared = {
+            n: why for n, why in excused.items() if finding.node_scores[n] > finding.threshold
+        }
+        unvouched = {f"told/{node}": node for node in spared if not spared[node].is_safe}
+        notes = [
+            f"This round was unprotected: the gate cannot judge client {node}, since "
+            f"{spared[node].reason}. If you trust it, name it in the setting vouch."
+            for key, node in unvouched.items()
+            if key not in round.state
+        ]
         effect = GateEffect(
             updates,
-            _verdicts(finding, updates.ids),
-            prefixed(_EVIDENCE, evidence),
-            protected=None if self.response == Log() else True,
+            [_verdict(finding, node, spared) for node in finding.node_scores],
+            {**state, **prefixed(_EVIDENCE, evidence), **dict.fromkeys(unvouched, np.array(True))},
+            notes=notes,
+            protected=None if self.response == Log() else not unvouched,
             finding=finding,
         )
         if not finding.alarm:
@@ -89,7 +104,10 @@ class Gate:
             case Pipeline() as defense:
                 return _given_to(defense, effect)
             case Exclude() if 0 < len(finding.suspects) < len(updates) / 2:
-                verdicts = _verdicts(finding, updates.ids, exclude=True)
+                verdicts = [
+                    _excluding(verdict, finding) if node in finding.suspects else verdict
+                    for node, verdict in zip(updates.ids, effect.verdicts, strict=True)
+                ]
                 action = f"Excluded: {', '.join(finding.suspects)}."
                 return replace(effect, verdicts=verdicts), action
         # Nobody is named, or too many to call the rest normal.
@@ -104,19 +122,18 @@ def _given_to(defense: Pipeline, effect: GateEffect[Updates]) -> tuple[GateEffec
     return replace(effect, instead=with_cap(defense)), action
 
 
-def _verdicts(finding: GateReport, ids: Sequence[str], *, exclude: bool = False) -> list[Verdict]:
-    """One for each client, or none if the detector names no nodes."""
+def _verdict(finding: GateReport, node: str, spared: Mapping[str, Excuse]) -> Verdict:
+    score = finding.node_scores[node]
+    side = "above" if score > finding.threshold else "within"
+    reason = f"the gate's score of {score:.3f} is {side} its threshold"
+    return Verdict(
+        Status.ACCEPTED, f"{reason}, but {spared[node].reason}" if node in spared else reason, score
+    )
 
-    def verdict(client: str) -> Verdict:
-        score, above = finding.node_scores[client], client in finding.suspects
-        reason = (
-            f"the gate's score of {score:.3f} is {'above' if above else 'within'} its threshold"
-        )
-        if above and exclude:
-            return Verdict(Status.REJECTED, f"{reason} of {finding.threshold:.3f}", score, 0.0)
-        return Verdict(Status.ACCEPTED, reason, score)
 
-    return list(map(verdict, ids)) if finding.node_scores else []
+def _excluding(verdict: Verdict, finding: GateReport) -> Verdict:
+    reason = f"{verdict.reason} of {finding.threshold:.3f}"
+    return Verdict(Status.REJECTED, reason, verdict.score, 0.0)
 
 
 def _spec(response: Any) -> Spec:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fedthorn.strategies.flower.robust import RobustStrategy as RobustStrategy
     from fedthorn.strategies.flower.robust import Thorn as Thorn
     from fedthorn.tasks.examples import Examples as Examples
+    from fedthorn.tasks.reference import Reference as Reference
 
 # Loaded on first use, so that the command line does not wait for Flower's import.
 _HOMES = {
@@ -46,6 +47,7 @@ _HOMES = {
     "FedDLAD": "strategies.flower.robust",
     "InputError": "errors",
     "Outcome": "strategies.core.defense",
+    "Reference": "tasks.reference",
     "RobustStrategy": "strategies.flower.robust",
     "Round": "strategies.core.defense",
     "RoundReport": "strategies.core.verdicts",

@@ -1,29 +1,42 @@
 """Our strategy, with sampling that a seed repeats and clients under their stable names."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config
 from fedthorn.detectors.stage import Gate
 from fedthorn.server_app.engines.clients import Clients
 from fedthorn.strategies.choices import make_strategy
+from fedthorn.strategies.core.knowledge import Knowledge, Source
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.defended import Defended
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.learner import Learner
+from fedthorn.tasks.module_probe import ModuleProbe
+from fedthorn.tasks.reference_examples import reference_examples
+
+log = logging.getLogger("flwr")
 
 
 class ScheduledStrategy(Defended):
     def __init__(self, config: Config, clients: Clients, learner: Learner) -> None:
+        examples = reference_examples(config, clients.data)
         super().__init__(
             make_strategy(config.strategy).make(),
             config.defense,
             seed=clients.seed,
             buffers=[name for name in learner.sent if name not in learner.trainable],
             server_update=self._train_on_root_set,
+            reference=ModuleProbe.of(learner, examples) if examples else None,
+            sizes=sizes_in(config.sizes),
+            vouch=names_in(config.vouch),
         )
         if config.gate != "off":
             self.guard(Gate.of(config.gate, config.on_alarm))
@@ -31,12 +44,20 @@ class ScheduledStrategy(Defended):
         self.round = 0
         self.counts: Sequence[float] = ()
 
+    def _knowing(self, given: Knowledge) -> Knowledge:
+        return replace(given, asks_clients=True)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self.round, nodes = server_round, self.clients.roll_call()
         chosen = sampled(list(nodes), self.config.sampled_of(len(nodes)), self.seed, server_round)
-        messages = self._messages({c: nodes[c] for c in chosen}, arrays, MessageType.TRAIN)
+        if server_round == 1 and (
+            unknown := {*self.known.vouched, *self.known.sizes} - nodes.keys()
+        ):
+            log.warning("vouch or sizes names clients that are not here: %s", sorted(unknown))
+        forget = self._client_step(len(chosen))
+        messages = self._messages({c: nodes[c] for c in chosen}, arrays, MessageType.TRAIN, forget)
         names = {node: client for client, node in nodes.items() if node is not None}
         self.expect(arrays, messages, names, [client for client in chosen if nodes[client] is None])
         return messages
@@ -46,10 +67,25 @@ class ScheduledStrategy(Defended):
     ) -> Iterable[Message]:
         return self._messages(self.clients.roll_call(), arrays, MessageType.EVALUATE)
 
+    def _client_step(self, sampled: int) -> Forget | None:
+        """Clients forget where the server has no examples to do it on."""
+        stage = next((part for part in self.pipeline.parts if isinstance(part, Forget)), None)
+        if stage is None or self.known.source != Source.CLIENTS:
+            return None
+        return stage.client_step(self.round, sampled, self.state)
+
     def _messages(
-        self, nodes: Mapping[str, int | None], arrays: ArrayRecord, kind: str
+        self,
+        nodes: Mapping[str, int | None],
+        arrays: ArrayRecord,
+        kind: str,
+        forget: Forget | None = None,
     ) -> list[Message]:
-        orders = {n: self.clients.order(c, self.round) for c, n in nodes.items() if n is not None}
+        orders = {
+            n: self.clients.order(c, self.round).model_copy(update={"forget": forget})
+            for c, n in nodes.items()
+            if n is not None
+        }
         return [
             Message(RecordDict({"arrays": arrays, "config": order.record()}), node, kind)
             for node, order in orders.items()

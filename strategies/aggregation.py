@@ -1,6 +1,6 @@
 """One round of defended aggregation, without Flower."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError
-from fedthorn.strategies.chains import DefenseLike, check_server_update, make_defense
+from fedthorn.strategies.chains import DefenseLike, check_needs, make_defense
 from fedthorn.strategies.core.defense import State
-from fedthorn.strategies.core.pipeline import Aggregate, ServerUpdate, defend
+from fedthorn.strategies.core.knowledge import Knowledge, Probe, ServerUpdate
+from fedthorn.strategies.core.pipeline import Aggregate, defend
 from fedthorn.strategies.core.validation import Submission, receive
 
 _ROUND_KEY = "@round"
@@ -27,6 +28,9 @@ def aggregate(
     ids: Sequence[str | int] | None = None,
     buffers: Sequence[str] | None = None,
     server_update: ServerUpdate | None = None,
+    reference: Probe | None = None,
+    sizes: Mapping[Any, float] | None = None,
+    vouch: Collection[str | int] = (),
 ) -> Aggregate:
     """Validate the clients' models and combine them, without Flower.
 
@@ -42,12 +46,17 @@ def aggregate(
         ids: Stable names, so that history follows a client. Positions by default.
         buffers: Glob patterns for the arrays to merge by median, in place of the usual names.
         server_update: For FLTrust: trains a copy of a model on the server's data and returns it.
+        reference: Clean examples on the server, as a `Reference`.
+        sizes: Clients' true numbers of examples, by name. They replace what the clients claim.
+        vouch: The names of clients known to be honest. `thorn` and the gate never leave them out.
 
     Raises:
         InputError: If an argument is wrong, or all models are unusable for the same reason.
     """
     pipeline = make_defense(defense)
-    check_server_update(pipeline, server_update)
+    train = server_update and (lambda model: _in_numpy(server_update(model)))
+    known = Knowledge.of(train, reference, sizes, vouch)
+    check_needs(pipeline, known)
     claims = [1.0] * len(models) if counts is None else [_as_number(count) for count in counts]
     names = [str(name) for name in (range(len(models)) if ids is None else ids)]
     if len(claims) != len(models):
@@ -65,8 +74,7 @@ def aggregate(
         raise InputError(f"None of the models can be used: {intake.refused[0].reason}.")
     history = dict(state or {})
     number = int(history.pop(_ROUND_KEY, np.array(0)).item()) + 1
-    train = server_update and (lambda model: _in_numpy(server_update(model)))
-    result = defend(pipeline, intake, number, seed, history, train)
+    result = defend(pipeline, intake, number, seed, history, known)
 
     by_name = {verdict.client: verdict for verdict in result.verdicts}
     report = replace(result.report, clients=tuple(by_name[name] for name in names))

@@ -8,7 +8,8 @@ from typing import Any
 from fedthorn.config.specs import Spec, build, canonical, chain
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Defense
-from fedthorn.strategies.core.pipeline import STAGE, Pipeline, ServerUpdate
+from fedthorn.strategies.core.knowledge import Knowledge, Source
+from fedthorn.strategies.core.pipeline import STAGE, Pipeline
 from fedthorn.strategies.core.stage import HOOKS, Stage, is_stage
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
@@ -59,11 +60,11 @@ def parts_of(defense: DefenseLike) -> list[Any]:
     return [defense]
 
 
-def with_cap(pipeline: Pipeline) -> Pipeline:
+def with_cap(pipeline: Pipeline, *, earned: bool = False) -> Pipeline:
     """Counts are claims, so only the control takes them as they come."""
     if any(isinstance(part, Cap) for part in pipeline.parts):
         return pipeline
-    return replace(pipeline, stages=(("", Cap()), *pipeline.stages))
+    return replace(pipeline, stages=(("", Cap(earned=earned)), *pipeline.stages))
 
 
 def without_momentum(pipeline: Pipeline) -> Pipeline:
@@ -71,8 +72,14 @@ def without_momentum(pipeline: Pipeline) -> Pipeline:
     return replace(pipeline, stages=stages)
 
 
-def check_server_update(pipeline: Pipeline, server_update: ServerUpdate | None) -> None:
-    if pipeline.root_samples and server_update is None:
+def check_needs(pipeline: Pipeline, known: Knowledge) -> None:
+    """A rule does without the stages that it brings itself. One that was asked for must work."""
+    for prefix, stage in pipeline.stages:
+        if prefix and getattr(stage, "needs_examples", False) and known.source == Source.NONE:
+            raise InputError(
+                f"'{pipeline}' needs clean examples. Pass reference=Reference(model, inputs)."
+            )
+    if pipeline.root_samples and known.server_update is None:
         raise InputError(
             "This defense trains on the server's own data. Pass server_update=, "
             "a function that takes the global arrays and returns a trained copy."

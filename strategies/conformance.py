@@ -9,6 +9,7 @@ import safetensors.numpy
 from fedthorn.errors import InputError
 from fedthorn.strategies.chains import DefenseLike, make_defense, parts_of
 from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.knowledge import Knowledge
 from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.strategies.core.pipeline import Aggregate, Pipeline, defend
 from fedthorn.strategies.core.stage import Stage, is_stage
@@ -99,7 +100,7 @@ class _Trial:
         intake = replace(intake, updates=updates)
         try:
             result = defend(
-                self.defense, intake, number, 0, state or {}, lambda _: self.server_model
+                self.defense, intake, number, 0, state or {}, Knowledge(lambda _: self.server_model)
             )
         except Exception as error:
             fault = "writes to its inputs" if "read-only" in str(error) else f"fails on {case}"

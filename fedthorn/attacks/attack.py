@@ -12,6 +12,7 @@ from fedthorn.attacks.triggers.marks import Square
 from fedthorn.attacks.triggers.trigger import Trigger
 from fedthorn.config.specs import Count
 from fedthorn.errors import InputError
+from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.tasks.edge_cases import is_source
 from fedthorn.tasks.examples import Examples
@@ -66,6 +67,9 @@ class AttackContext:
         share: An estimate of this client's share of the round's examples.
         train_as: The update that a member of the coalition would send if it were honest.
         attendance: The ranks that were sampled in a round.
+        layout: Where each parameter lies in a vector.
+        forget: Applies the stage `forget` with this strength to the model in training, on the
+            attacker's clean examples.
     """
 
     scenario: Scenario
@@ -78,6 +82,8 @@ class AttackContext:
     share: float
     train_as: Callable[[int], Vector]
     attendance: Attendance
+    layout: Layout
+    forget: Callable[[float], None]
     _memo: dict[str, Any] = field(default_factory=dict)
 
     def honest_updates(self) -> Matrix:

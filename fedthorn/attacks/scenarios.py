@@ -6,7 +6,8 @@ from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import Honest, Scenario
 from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.attacks.roles import coalition
-from fedthorn.attacks.triggers import TRIGGERS, Trigger, make_trigger
+from fedthorn.attacks.triggers import TRIGGERS, make_trigger
+from fedthorn.attacks.triggers.trigger import Trigger
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import Spec
 from fedthorn.errors import InputError, cause

@@ -124,6 +124,11 @@ class Config(Settings):
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
     strategy: Annotated[str, Mark.SPEC] = "fedavg"
+    reference: Annotated[CountOrZero | str, Field(union_mode="left_to_right"), Mark.PRIVATE] = (
+        "auto"
+    )
+    sizes: Annotated[str, Mark.FREE_ON_RESUME, Mark.PRIVATE] = ""
+    vouch: Annotated[str, Mark.FREE_ON_RESUME, Mark.PRIVATE] = ""
     gate: Annotated[str, Mark.PRIVATE] = "off"
     on_alarm: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "exclude"
     save_sketches: Annotated[bool, Mark.PRIVATE] = False

@@ -1,14 +1,16 @@
 """The slower checks, which load the data and build the model, still before anything starts."""
 
 from fedthorn.attacks.scenarios import check_probe, measures_success
+from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
-from fedthorn.errors import InputError
+from fedthorn.errors import InputError, printable
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
 from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
 from fedthorn.tasks.examples import Shape
+from fedthorn.tasks.reference_examples import reference_examples
 
 
 def preflight(config: Config, *, deployed: bool = False) -> None:
@@ -35,6 +37,10 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
     if is_test_set:
         labels.check_shareable(config.dataset, task.class_names(config))
     load = prepare_test_set if is_test_set else prepare
+    if not deployed:
+        _check_named_clients(config)
+    if is_path(str(config.reference)) and not is_test_set:  # whose sites may add classes
+        reference_examples(config, load(config))
     if measures_success(config):
         check_probe(config, load(config))
     # Building a model takes seconds, which those that fit all data of their kind can spare.
@@ -45,6 +51,15 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
         from fedthorn.tasks.learner import make_learner
 
         detector.check_fits(make_learner(config, load(config)).layout)
+
+
+def _check_named_clients(config: Config) -> None:
+    for name in [*names_in(config.vouch), *sizes_in(config.sizes)]:
+        if name not in map(str, range(config.clients)):
+            raise InputError(
+                f"There is no client '{printable(name)}' to vouch for or to give a size. "
+                f"Simulated clients are numbered from 0 to {config.clients - 1}."
+            )
 
 
 def _try_model(config: Config, shape: Shape, classes: int) -> None:

@@ -9,12 +9,13 @@ from fedthorn.attacks import make_attack
 from fedthorn.attacks.roles import coalition
 from fedthorn.attacks.scenarios import measures_success, trigger_of
 from fedthorn.config import plugins
+from fedthorn.config.client_lists import sizes_in
 from fedthorn.config.positions import CLASS_KEYS
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import without_auto
 from fedthorn.config.specs import Spec, canonical
 from fedthorn.detectors.responses import make_response
-from fedthorn.errors import InputError, unknown
+from fedthorn.errors import InputError, printable, unknown
 from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
@@ -67,6 +68,7 @@ def _tidied(config: Config) -> Config:
         plugins.look_in(values["plugin-dir"])
     values["data-dir"] = _absolute(config.data_dir or catalog.default_data_dir())
     values["model"] = catalog.model_name(config)
+    values["reference"] = _reference(config)
     values["gate"] = config.gate.lower()
     if values["gate"] not in ("off", "default"):
         if not os.path.exists(os.path.expanduser(config.gate)):  # noqa: PTH110, PTH111
@@ -80,6 +82,27 @@ def _tidied(config: Config) -> Config:
     return Config.checked(values)
 
 
+def _reference(config: Config) -> int | str:
+    given, at_sites = config.reference, config.dataset in catalog.AT_SITES
+    if given == "auto":
+        return 0 if at_sites else given
+    if isinstance(given, str):
+        if not os.path.exists(os.path.expanduser(given)):  # noqa: PTH110, PTH111
+            raise InputError(
+                f"reference={printable(given)} is neither a number of examples, nor 0 for none, "
+                "nor a path that exists."
+            )
+        return _absolute(given)
+    if given == 1:
+        raise InputError("reference must be 0 for none, or at least 2 examples.")
+    if given and at_sites:
+        raise InputError(
+            f"With dataset={config.dataset} the server has no data to hold out. "
+            "Give reference a path on the server."
+        )
+    return given
+
+
 def _check_specs(config: Config) -> None:
     task = catalog.task_of(config)
     if isinstance(make_partition(config.partition), Shifted) and not task.can_shift:
@@ -87,6 +110,7 @@ def _check_specs(config: Config) -> None:
     check_replies(make_defense(config.defense), config.sampled_of(config.clients))
     make_response(config.on_alarm)
     make_strategy(config.strategy)
+    sizes_in(config.sizes)
     make_attack(config.attack).check(config.rounds, len(coalition(config)))
     trigger_of(config)
 

@@ -24,7 +24,7 @@ INDEX = "comparison.json"
 FIGURES = (
     *("accuracy", "attack_success", "ops", "class_recall"),
     *("accuracy_last5", "attack_success_last5", "class_recall_last5", "attack_success_peak"),
-    *("detection_precision", "detection_recall", "worked_on_fedavg"),
+    *("detection_precision", "detection_recall", "worked_on_fedavg", "knowledge"),
 )
 # What a table shows of each group, and its heading.
 COLUMNS = {

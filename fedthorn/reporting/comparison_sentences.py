@@ -12,7 +12,7 @@ from fedthorn.reporting.comparison import (
     control_of,
     deciding_figure,
 )
-from fedthorn.reporting.run_sentences import protection
+from fedthorn.reporting.run_sentences import KNOWLEDGE, protection
 
 REAL_ACCURACY_LOSS = 0.02
 SHOWS_NOTHING = "so this shows nothing about the defenses"
@@ -32,6 +32,16 @@ def comparison_headline(comparison: Comparison) -> list[str]:
 def scenario_label(comparison: Comparison, group: Group) -> str:
     keys = (key for key in comparison.keys if key not in ("defense", "gate", "on-alarm"))
     return ", ".join(f"{key}={group.settings[key]}" for key in keys)
+
+
+def _unequal_knowledge(runs: Sequence[Run]) -> list[str]:
+    users: dict[str, dict[str, None]] = {}
+    for run in runs:
+        if run.config != control_of(run.config):
+            used = run.summary.get("knowledge") or "none"
+            users.setdefault(used, {})[protection(run.config.to_dict())] = None
+    parts = (f"{listed(list(names))} used {KNOWLEDGE[used]}" for used, names in users.items())
+    return [f"The defenses are not on equal terms: {'; '.join(parts)}."] if len(users) > 1 else []
 
 
 def _cautions(comparison: Comparison) -> list[str]:
@@ -55,6 +65,7 @@ def _cautions(comparison: Comparison) -> list[str]:
         if runs:
             names = listed([f"({name(run)})" for run in runs])
             said.append(f"In {len(runs)} of {len(done)} finished runs, {trouble}: {names}.")
+    said += _unequal_knowledge(done)
     codes = {run.summary.get("versions", {}).get("code") for run in comparison.runs} - {None}
     if len(codes) > 1:
         said.append(

@@ -7,6 +7,12 @@ from typing import Any
 from fedthorn.reporting.cautions import losing, lost_classes
 from fedthorn.runs.formats import Record
 
+KNOWLEDGE = {
+    "reference": "clean examples on the server",
+    "clients": "a step that honest clients take on their own data",
+    "none": "only the clients' updates",
+}
+
 
 def protection(settings: Mapping[str, Any]) -> str:
     defense, gate = settings["defense"], settings["gate"]
@@ -37,6 +43,8 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
         text += f", and {what} worked on {success:.1%} of triggered inputs"
         if (peak := summary["attack_success_peak"]) is not None:
             text += f" ({peak:.1%} at its peak)"
+    if summary.get("knowledge") in KNOWLEDGE and settings["defense"] != "fedavg":
+        text += f". The defense used {KNOWLEDGE[summary['knowledge']]}"
     if settings["gate"] != "off":
         alarms = sum(record["gate"]["alarm"] for record in records if "gate" in record)
         text += f". The gate raised an alarm in {alarms} of {len(records)} rounds"

@@ -23,6 +23,9 @@ def summarise(records: Sequence[Record]) -> Record:
         figures[f"{key}_last5"] = fmean(values[-5:]) if values else None
     for key in ("recalls", "majority_share", "odd_site_accuracy"):
         figures[key] = evaluated[-1].get(key) if evaluated else None
+    figures["knowledge"] = next(
+        (r["knowledge"] for r in reversed(records) if "knowledge" in r), None
+    )
     for key in filter(lambda key: any(key in record for record in records), APP_METRICS):
         figures[key] = next(record[key] for record in reversed(records) if key in record)
     # Before the attack starts, a barely trained model can give the target label by chance.

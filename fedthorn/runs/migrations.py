@@ -16,6 +16,9 @@ from fedthorn.runs.formats import Arrays, Record
 MEANT_BY_ABSENCE: Record = {
     "trigger": "auto",
     "strategy": "fedavg",
+    "reference": 0,
+    "sizes": "",
+    "vouch": "",
     "engine": "auto",
     "tensorboard": False,
     "source-label": "",
@@ -23,7 +26,11 @@ MEANT_BY_ABSENCE: Record = {
     "image-range": "0..65535",
 }
 # Options whose default has changed since format 1, with the default of that time.
-_FIRST_DEFAULTS: dict[str, Record] = {"rlr": {"clip": None}, "foolsgold": {"clip": None}}
+_FIRST_DEFAULTS: dict[str, Record] = {
+    "rlr": {"clip": None},
+    "foolsgold": {"clip": None},
+    "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0},
+}
 _DEFENSE_KEYS = ("defense", "on-alarm")
 
 

@@ -1,6 +1,6 @@
-"""A run's data: the test set, each client's share, and the server's root set."""
+"""A run's data: the test set, each client's share, and the server's own examples."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -17,14 +17,21 @@ from fedthorn.tasks.edge_cases import EdgeCases, is_source, rarity_of
 from fedthorn.tasks.examples import Examples, Rows, Source
 from fedthorn.tasks.partitions import ODD_SITE, Pool, Shifted, make_partition
 
+# By default the server holds a tenth of the data, within these bounds.
+FEWEST_REFERENCE, MOST_REFERENCE = 10, 500
+
 
 @dataclass(frozen=True)
 class Split:
-    """Row numbers. The root rows are among the training rows, but no client gets them."""
+    """Row numbers. The server's `root` rows are among the training rows, but no client gets them.
+
+    The `reference` rows are the first of those. So are a defense's own training rows.
+    """
 
     train: Rows
     test: Rows
     root: Rows
+    reference: Rows = field(default_factory=lambda: np.arange(0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +57,11 @@ class Data:
 
     @cached_property
     def root(self) -> Examples:
-        return self.everything.take(self._ordinary(self.rows.root))
+        return self.everything.take(self._ordinary(self.rows.root[: root_set_size(self.config)]))
+
+    @cached_property
+    def reference(self) -> Examples:
+        return self.everything.take(self._ordinary(self.rows.reference))
 
     @cached_property
     def shares(self) -> list[Rows]:
@@ -95,8 +106,8 @@ def prepare_test_set(config: Config) -> Data:
     rows = _stratified(
         np.arange(len(source.labels)), source.labels, stream(config.seed, "root set")
     )
-    root, test = np.split(rows, [_checked_root_size(root_set_size(config), len(rows))])
-    split = Split(rows[:0], test[: config.test_samples or None], root)
+    root, reference = _held_by_server(config, rows)
+    split = Split(rows[:0], rows[len(root) :][: config.test_samples or None], root, reference)
     return Data(config, task_of(config).encode(config, source), source.classes, split)
 
 
@@ -115,11 +126,9 @@ def split_rows(config: Config, root_size: int | None = None) -> Split:
         raise InputError("The data has too few different examples to set a test set aside.")
     if config.test_samples:
         test = _stratified(test, labels, stream(config.seed, "test cap"))[: config.test_samples]
-    wanted = _checked_root_size(
-        root_set_size(config) if root_size is None else root_size, len(train)
-    )
-    root = _stratified(train, labels, stream(config.seed, "root set"))[:wanted]
-    return Split(stream(config.seed, "shuffle").permutation(train), np.sort(test), root)
+    ordered = _stratified(train, labels, stream(config.seed, "root set"))
+    held = _held_by_server(config, ordered) if root_size is None else (ordered[:root_size],)
+    return Split(stream(config.seed, "shuffle").permutation(train), np.sort(test), *held)
 
 
 def _with_edge_cases(data: Data) -> Data:
@@ -143,13 +152,19 @@ def _with_shift(data: Data) -> Data:
     return replace(data, everything=replace(data.everything, inputs=inputs), odd_test=odd_test)
 
 
-def _checked_root_size(wanted: int, available: int) -> int:
-    if wanted > available / 2:
-        raise InputError(
-            f"A root set of {wanted} would take over half of the {available} examples. "
-            "Lower the defense's root-samples."
-        )
-    return wanted
+def _held_by_server(config: Config, ordered: Rows) -> tuple[Rows, Rows]:
+    """The root rows and the reference rows, from the start of `ordered`."""
+    reference = config.reference if isinstance(config.reference, int) else 0
+    if config.reference == "auto" and len(ordered) // 10 >= FEWEST_REFERENCE:
+        reference = min(len(ordered) // 10, MOST_REFERENCE)
+    wanted = {"the defense's root-samples": root_set_size(config), "reference": reference}
+    for setting, count in wanted.items():
+        if count > len(ordered) / 2:
+            raise InputError(
+                f"The server's {count} examples would take over half of the {len(ordered)}. "
+                f"Lower {setting}."
+            )
+    return ordered[: max(wanted.values())], ordered[:reference]
 
 
 def hold_out(source: Source, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:

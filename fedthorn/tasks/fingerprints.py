@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from fedthorn.config.plugins import plugin_files
 from fedthorn.config.schema import Config
 from fedthorn.tasks.cache import cached, files_in, versions
-from fedthorn.tasks.catalog import task_of
+from fedthorn.tasks.catalog import is_path, task_of
 
 
 def fingerprints(config: Config) -> dict[str, str]:
-    """A digest for each of `dataset`, `model`, `plugins` and `gate` that is the user's own.
+    """A digest for each part of a run, such as its dataset, that comes from the user's own files.
 
     Files are read again only when they have changed.
     """
@@ -25,8 +25,16 @@ def fingerprints(config: Config) -> dict[str, str]:
         "model": task.model_files(config),
         "plugins": plugin_files(config),
         "gate": files_in(Path(config.gate)),
+        "reference": _reference_files(config),
     }
     return {part: _fingerprint(files) for part, files in parts.items() if files}
+
+
+def _reference_files(config: Config) -> Mapping[str, Path]:
+    if not is_path(path := str(config.reference)):
+        return {}
+    as_dataset = config.model_copy(update={"dataset": path})
+    return task_of(as_dataset).data_files(as_dataset)
 
 
 def _fingerprint(files: Mapping[str, Path]) -> str:

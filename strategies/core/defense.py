@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.strategies.core.knowledge import Knowledge, Probe
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict
 from fedthorn.strategies.numerics.arrays import Vector
@@ -15,6 +16,8 @@ State = Mapping[str, NDArray[Any]]
 
 # The fewest replies among which one attacker is a minority.
 MAJORITY = 3
+# From so many replies on, each coordinate's quartiles are sound, and no site matters much alone.
+MANY = 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,12 @@ class Round:
     rng: np.random.Generator
     state: State
     server_update: Callable[[], Vector]
+    known: Knowledge = field(default_factory=Knowledge)
+
+    @property
+    def probe(self) -> Probe | None:
+        """Runs given weights on the server's clean examples, if it has any."""
+        return self.known.probe
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Defense(Protocol):
         stages: the stages that it brings. They share its state.
         protects: False if no number of replies can outvote an attacker.
         min_replies: the fewest replies that can outvote one attacker (default 3).
+        needs_examples: True if it uses `round.probe`, so that reports can say so.
         root_samples: how many clean examples it needs on the server (default 0).
         check(replies): raises InputError if its options cannot work with so many replies.
     """

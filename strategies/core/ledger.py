@@ -13,6 +13,7 @@ class Ledger:
         self.number, self.intake = number, intake
         self.notes: list[str] = []
         self.gate: GateReport | None = None
+        self.knowledge: str | None = None
         self.mixed = False
         self._verdicts: dict[str, list[Verdict]] = defaultdict(list)
         self._remarks: dict[str, list[str]] = defaultdict(list)
@@ -81,7 +82,14 @@ class Ledger:
     ) -> RoundReport:
         clients = sorted([*verdicts, *self.intake.refused], key=lambda v: client_order(v.client))
         return RoundReport(
-            self.number, tuple(clients), updated, protected, tuple(notes), self._metrics, self.gate
+            self.number,
+            tuple(clients),
+            updated,
+            protected,
+            tuple(notes),
+            self._metrics,
+            self.gate,
+            self.knowledge,
         )
 
     def _judgement(self, client: str) -> Verdict | None:

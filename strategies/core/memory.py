@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedthorn.strategies.core.defense import State
-from fedthorn.strategies.numerics.arrays import Matrix
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio
 
 
@@ -30,6 +30,10 @@ class ClientMemory:
         sums += np.column_stack([rows, np.ones(len(ids))])
         entries = {f"{self.name}/{c}": row.copy() for c, row in zip(ids, sums, strict=True)}
         return _means(sums), entries
+
+    def turns(self, state: State, ids: Sequence[str]) -> Vector:
+        """The weight of each client's turns so far."""
+        return np.array([state.get(f"{self.name}/{client}", [0])[-1] for client in ids])
 
     def _sums(self, state: State, ids: Sequence[str], width: int) -> Matrix:
         blank = np.zeros(width + 1)

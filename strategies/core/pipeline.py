@@ -1,6 +1,6 @@
 """The one way in which a round is put together: stages, one rule, and more stages."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +17,7 @@ from fedthorn.strategies.core.defense import (
     check_replies,
     root_samples,
 )
+from fedthorn.strategies.core.knowledge import Knowledge, Source
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.ledger import Ledger
 from fedthorn.strategies.core.memory import prefixed, within
@@ -27,8 +28,6 @@ from fedthorn.strategies.core.validation import Intake, InvalidReplyError, read_
 from fedthorn.strategies.core.verdicts import RoundReport, Status, Verdict
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.seeds import stream
-
-ServerUpdate = Callable[[Model], Model]
 
 # In a state, the keys of the rule and its own stages have no prefix, and all others begin with @.
 STAGE = "@stage/"
@@ -76,6 +75,13 @@ class Pipeline:
             hasattr(part, "on_step") or getattr(part, "mixes", False) for part in self.parts
         )
 
+    def source(self, known: Knowledge) -> Source:
+        """Where it gets clean examples from, if it uses any."""
+        if self.root_samples:
+            return Source.REFERENCE
+        uses_examples = any(getattr(part, "needs_examples", False) for part in self.parts)
+        return known.source if uses_examples else Source.NONE
+
     def check(self, replies: int) -> None:
         for part in self.parts:
             check_replies(part, replies)
@@ -117,13 +123,13 @@ def defend(
     number: int,
     seed: int,
     state: State,
-    server_update: ServerUpdate | None = None,
+    known: Knowledge,
     finisher: Finisher | None = None,
 ) -> Aggregate:
     """Take a round's valid replies through a pipeline. If the model cannot move, say why."""
     asked = max(len(intake.updates) + len(intake.refused), int(state.get(MOST_ASKED, 0)))
     state = {**state, MOST_ASKED: np.array(asked)}
-    run = _Run(pipeline, intake, number, seed, state, server_update)
+    run = _Run(pipeline, intake, number, seed, state, known)
     try:
         _check_enough(pipeline, len(intake.updates), asked)
         model = run.through(finisher)
@@ -175,11 +181,12 @@ class _Run:
         number: int,
         seed: int,
         state: State,
-        server_update: ServerUpdate | None,
+        known: Knowledge,
     ) -> None:
         self.pipeline, self.intake, self.number, self.seed = pipeline, intake, number, seed
-        self.state, self.server_update = dict(read_only(state)), server_update
+        self.state, self.known = dict(read_only(state)), known
         self.ledger = Ledger(number, intake)
+        self.ledger.knowledge = pipeline.source(known).value
         self.updates = intake.updates
         # The same clients' replies as they came, however a stage reshapes or mixes them.
         self.replies = intake.updates
@@ -308,7 +315,7 @@ class _Run:
         if prefix == self.prefix:
             state = {key: value for key, value in state.items() if not key.startswith(_RESERVED)}
         rng = stream(self.seed, purpose, self.number)
-        return Round(self.number, rng, state, self._server_delta)
+        return Round(self.number, rng, state, self._server_delta, self.known)
 
     def _noted(self, stage: Stage, effect: Effect[Any], prefix: str) -> Any:
         """Take in all that a stage reports, and return its value."""
@@ -325,11 +332,11 @@ class _Run:
         return effect.value
 
     def _server_delta(self) -> Vector:
-        if self.server_update is None:
+        if self.known.server_update is None:
             raise InputError("This defense calls server_update(), but none was given.")
         base, layout = self.replies.base, self.replies.layout
         try:
-            trained = valid_model(self.server_update(copied(base)), base, layout)
+            trained = valid_model(self.known.server_update(copied(base)), base, layout)
         except InvalidReplyError as fault:
             raise RunError(f"Training on the server's own data failed: {fault}.") from None
         return layout.flatten(trained) - layout.flatten(base)

@@ -7,7 +7,7 @@ A stage is a frozen dataclass of options with one or more of these methods. Each
     on_step(step, updates, round)     after the rule: treat its step, in place if it likes
     on_model(model, updates, round)   last, once a wrapped Flower strategy has finished
 
-It may also define `root_samples` and `check`, as a defense may, and:
+It may also define `needs_examples`, `root_samples` and `check`, as a defense may, and:
 
     reshapes: True if it changes updates, and does not merely leave some out.
     mixes: True if its rows blend several clients. Nobody is named or blamed after it.

@@ -51,7 +51,11 @@ class GateReport:
 
 @dataclass(frozen=True)
 class RoundReport:
-    """One round, as `on_round` receives it. It prints as a short summary."""
+    """One round, as `on_round` receives it. It prints as a short summary.
+
+    `knowledge` says what clean examples the defense used: the server's "reference", the "clients"'
+    own, or "none".
+    """
 
     round: int
     clients: tuple[Verdict, ...]
@@ -60,6 +64,7 @@ class RoundReport:
     notes: tuple[str, ...] = ()
     metrics: Mapping[str, float] = field(default_factory=dict)
     gate: GateReport | None = None
+    knowledge: str | None = None
 
     @property
     def excluded(self) -> tuple[Verdict, ...]:

@@ -3,7 +3,7 @@
 import gc
 import logging
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -17,19 +17,19 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedthorn.errors import InputError
 from fedthorn.strategies.chains import (
     DefenseLike,
-    check_server_update,
+    check_needs,
     make_defense,
     with_cap,
     without_momentum,
 )
 from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.knowledge import Knowledge, Probe, ServerUpdate
 from fedthorn.strategies.core.memory import prefixed, within
 from fedthorn.strategies.core.pipeline import (
     GATE,
     MOST_ASKED,
     Aggregate,
     Pipeline,
-    ServerUpdate,
     defend,
     kept,
 )
@@ -70,6 +70,9 @@ class Defended(Strategy):
         seed: For defenses that draw random numbers. Secret and random by default.
         buffers: Glob patterns for the arrays to merge by median, in place of the usual names.
         server_update: For FLTrust: trains a copy of a model on the server's data and returns it.
+        reference: Clean examples on the server, as a `Reference`.
+        sizes: Clients' true numbers of examples, by name. They replace what the clients claim.
+        vouch: The names of clients known to be honest. `thorn` and the gate never leave them out.
         out: A folder for the run's records, report and checkpoints.
         resume: Go on from the last checkpoint in `out`, or start if it holds no run.
         tensorboard: Also write the figures for TensorBoard, in `out`.
@@ -94,6 +97,9 @@ class Defended(Strategy):
         seed: int | None = None,
         buffers: Sequence[str] | None = None,
         server_update: ServerUpdate | None = None,
+        reference: Probe | None = None,
+        sizes: Mapping[Any, float] | None = None,
+        vouch: Collection[str | int] = (),
         out: str | Path | None = None,
         resume: bool = False,
         tensorboard: bool = False,
@@ -103,7 +109,7 @@ class Defended(Strategy):
             raise InputError(f"{name} wraps a Flower strategy, as in {name}(FedAvg()).")
         self.strategy: Any = strategy
         self.wrapped = Wrapped(self._finishing(strategy))
-        self.server_update = server_update
+        self.known = self._knowing(Knowledge.of(server_update, reference, sizes, vouch))
         self.pipeline = self._fitted(make_defense(defense))
         self.on_round, self.buffers = on_round, buffers
         self.seed = secrets.randbits(63) if seed is None else seed
@@ -127,13 +133,17 @@ class Defended(Strategy):
             raise AttributeError(name)
         return getattr(self.strategy, name)
 
+    def _knowing(self, given: Knowledge) -> Knowledge:
+        """What the defense may know, beyond its arguments."""
+        return given
+
     def _finishing(self, strategy: object) -> object:
         """The strategy that turns replies into the model."""
         return strategy
 
     def _fitted(self, pipeline: Pipeline) -> Pipeline:
         """Refuse what cannot work around the wrapped strategy, and do not double its momentum."""
-        check_server_update(pipeline, self.server_update)
+        check_needs(pipeline, self.known)
         if self.wrapped.has_momentum:
             pipeline = without_momentum(pipeline)
         name = self.wrapped.name
@@ -155,7 +165,7 @@ class Defended(Strategy):
         """Put a gate before the defense."""
         only_excludes = self.wrapped.is_private or self.wrapped.compares
         gate = gate.fitted(self._fitted, only_excludes)
-        self.pipeline = replace(with_cap(self.pipeline), gate=gate)
+        self.pipeline = replace(with_cap(self.pipeline, earned=True), gate=gate)
 
     def facts(self) -> dict[str, str]:
         """What a run's report says of its settings."""
@@ -192,7 +202,7 @@ class Defended(Strategy):
         else:
             asked = len(intake.updates) + len(intake.refused)
             finisher = Handover(self.wrapped, deliver, asked) if deliver else None
-            arguments = number, self.seed, self.state, self.server_update, finisher
+            arguments = number, self.seed, self.state, self.known, finisher
             result = defend(self.pipeline, intake, *arguments)
         self.state = result.state
         self.reports.append(result.report)

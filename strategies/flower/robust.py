@@ -40,7 +40,7 @@ class Thorn(RobustStrategy):
     """Our own defense in place of Flower's `FedAvg`: `Thorn(fraction_train=0.5)`.
 
     It takes `RobustStrategy`'s arguments, and the defense's options: `limit`, `memory`, `mu`,
-    `clip`, `momentum`, `spiky`, `tidy` and `contrary`.
+    `clip`, `momentum`, `forget`, `spiky`, `tidy`, `contrary` and `lone`.
     """
 
     def __init__(self, **arguments: Any) -> None:

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TypeVar
 
@@ -19,13 +20,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def on_one_core() -> AbstractContextManager[object]:
+    """BLAS would split each sum among threads of its own, in an order that follows their number."""
+    limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
+    return limit
+
+
 def in_order(
     work: Callable[[Item], Result], items: Sequence[Item], bytes_each: int = 1
 ) -> Iterator[Result]:
     """`map` on threads: as many as there are cores, and as `bytes_each` of scratch space allows."""
     threads = min(cores(), len(items), max(2, SCRATCH_BYTES // bytes_each))
-    # BLAS would split each sum among threads of its own, in an order that depends on their number.
-    with _libraries().limit(limits=1, user_api="blas"):
+    with on_one_core():
         if threads < 2:
             yield from map(work, items)
             return

@@ -5,6 +5,12 @@ from collections.abc import Callable
 from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.clip import Clip
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.strategies.stages.momentum import Momentum
 
-STAGES: dict[str, Callable[..., Stage]] = {"cap": Cap, "clip": Clip, "momentum": Momentum}
+STAGES: dict[str, Callable[..., Stage]] = {
+    "cap": Cap,
+    "clip": Clip,
+    "forget": Forget,
+    "momentum": Momentum,
+}

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedthorn.config.specs import Decay
+from fedthorn.config.specs import Count, Decay
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Round
 from fedthorn.strategies.core.layout import LARGEST_VALUE
@@ -17,12 +17,17 @@ _KEY = "last-step"
 class Momentum:
     """Add the share `beta` of the last step. It is left out under a strategy that has momentum.
 
+    It rests in a round with under `fewest` updates.
+
     Hsu et al., Measuring the Effects of Non-Identical Data Distribution, 2019.
     """
 
     beta: Decay = 0.5
+    fewest: Count = 1
 
     def on_step(self, step: Vector, updates: Updates, round: Round) -> Effect[Vector]:
+        if len(updates) < self.fewest:
+            return Effect(step)
         if (last := round.state.get(_KEY)) is not None:
             if last.shape != step.shape:
                 raise InputError(

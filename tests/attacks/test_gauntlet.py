@@ -135,11 +135,8 @@ def store(path, success=None, accuracy=0.9, recalls=(0.9, 0.9), out_from=99, err
     ]
     folder = RunFolder(path)
     folder.begin(config(rounds=15, target_class=1))
-    facts = {
-        "classes": ["<i>cat", "dog", "eel"],
-        "attackers": [],
-        "knowledge": more.get("knowledge"),
-    }
+    records[-1]["knowledge"] = more.get("knowledge")
+    facts = {"classes": ["<i>cat", "dog", "eel"], "attackers": []}
     facts |= {"skipped_clients": {}, "deployed": False, "device": "cpu", "versions": {}}
     folder.rewind(records, folder.summary() | summarise(records) | facts)
     folder.write_summary(folder.summary(), "completed")

@@ -68,7 +68,7 @@ def test_each_model_completes_a_round(start, tmp_path):
     for row in results(tmp_path / "work/out"):
         (record,) = RunFolder(tmp_path / "work/out" / row["folder"]).records()
         assert record["updated"]
-        assert {client["status"] for client in record["clients"]} == {"aggregated"}
+        assert {client["status"] for client in record["clients"]} == {"accepted"}
     assert len(results(tmp_path / "work/out")) == 4
 
 

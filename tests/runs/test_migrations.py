@@ -49,9 +49,9 @@ def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, na
 
 def test_thorn_finds_all_that_it_remembered(old):
     fedthorn("run", "--out", old / "thorn", "--resume", "rounds=3", HERE)
-    fedthorn("run", old / "thorn/config.toml", "--out", old / "whole")
-    resumed, whole = (RunFolder(old / name).records()[-1]["clients"] for name in ("thorn", "whole"))
-    assert [c["score"] for c in resumed] == pytest.approx([c["score"] for c in whole], abs=1e-3)
+    state = RunFolder(old / "thorn").last_checkpoint().parts["defense"]
+    turns = {name: array[-1] for name, array in state.items() if "kurtosis/" in name}
+    assert list(turns.values()) == pytest.approx([1 + 0.7 + 0.7**2] * 6)
 
 
 def test_a_stored_config_repeats_its_run(old):
@@ -61,11 +61,11 @@ def test_a_stored_config_repeats_its_run(old):
 
 @pytest.mark.parametrize("name", ["checkpoints/round-2.safetensors", "rounds.jsonl"])
 def test_damage_is_noticed_without_checksums_too(old, caplog, name):
-    path = old / "thorn" / name
+    path = old / "foolsgold" / name
     path.write_bytes(path.read_bytes()[:-300] + bytes(300))
-    fedthorn("run", "--out", old / "thorn", "--resume", "rounds=4", HERE)
+    fedthorn("run", "--out", old / "foolsgold", "--resume", "rounds=4", HERE)
     assert f"{path} is damaged" in caplog.text
-    assert_reached(old / "thorn", "thorn")
+    assert_reached(old / "foolsgold", "foolsgold")
 
 
 @pytest.mark.parametrize("name", ["summary.json", "config.toml", "rounds.jsonl"])

@@ -153,7 +153,7 @@ def test_buffers_can_be_named():
 
 
 FEWEST_REPLIES = {
-    **{name: 3 for name in DEFENSES if name not in ("fedavg", "fltrust")},
+    **{name: 3 for name in DEFENSES if name not in ("fedavg", "fltrust", "thorn")},
     **dict.fromkeys(["krum", "multi-krum", "trimmed-mean", "multimetrics"], 5),
     "trimmed-mean(beta=0.1)": 10,
     "snowball": 4,
@@ -161,6 +161,13 @@ FEWEST_REPLIES = {
     "rlr(theta=2)": 3,
     "clip+fedavg": 3,
 }
+
+
+def test_thorn_without_clean_examples_protects_a_round_of_five():
+    reports = [combine("thorn", BASE, trained(BASE, n)).report for n in (2, 3, 4, 5)]
+    assert [report.protected for report in reports] == [False, False, False, True]
+    assert "it takes 3 valid replies" in str(reports[0])
+    assert "(reference=), or 5 clients, would protect it" in str(reports[2])
 
 
 @pytest.mark.parametrize(("defense", "fewest"), FEWEST_REPLIES.items())

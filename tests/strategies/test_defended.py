@@ -152,9 +152,9 @@ def test_a_legacy_fedavgm_survives_a_first_round_that_was_kept():
 
 @pytest.mark.parametrize("name", ["FedAvgM", "FedAdam"])
 def test_momentum_is_not_doubled(name):
-    specs = ("thorn", "thorn(momentum=0)")
-    assert_same_run(*(Sites().run(Defended(OPTIMISERS[name](), spec)) for spec in specs))
-    with_own, without = (Sites().run(Defended(flower.FedAvg(), spec))[0] for spec in specs)
+    specs, many = ("thorn", "thorn(momentum=0)"), Sites([100] * 16)
+    assert_same_run(*(many.run(Defended(OPTIMISERS[name](), spec)) for spec in specs))
+    with_own, without = (many.run(Defended(flower.FedAvg(), spec))[0] for spec in specs)
     assert not np.allclose(with_own, without)
 
 

@@ -49,12 +49,12 @@ def most_suspect(outcome, count):
 
 
 def dense_thorn(rounds, counts):
-    """The rule as docs/thorn.md states it, where no majority is beyond the limit."""
+    """The rule for many clients, where no majority is beyond the limit."""
     history, scores, last = [], np.zeros(len(counts)), 0
     for updates in rounds:
         norms, peers = np.linalg.norm(updates, axis=1), scores <= 2
         unit = updates / norms[:, None]
-        measures, group = [], sorted(np.flatnonzero(peers), key=str)
+        measures, distances, group = [], [], sorted(np.flatnonzero(peers), key=str)
         for row, own in enumerate(unit):
             compared = unit[group if peers[row] else [row, *group[1:]]]
             q1, median, q3 = np.percentile(compared, [25, 50, 75], axis=0)
@@ -62,21 +62,29 @@ def dense_thorn(rounds, counts):
             clamped = np.minimum(residuals, 3)
             kurtosis = np.mean(clamped**4) / np.mean(clamped**2) ** 2
             measures.append([np.log(residuals.max()), np.log(kurtosis), 1 - cosine(own, median)])
+            distances.append(np.mean(clamped**2))
         usual = np.array(measures)[peers]
-        spread = np.maximum([0.2, 0.03, 0.03], 1.4826 * stats.median_abs_deviation(usual))
-        history.append(np.clip((measures - np.median(usual, axis=0)) / spread, -6, 6))
+        spread = np.maximum(
+            [0.2, 2 / SIZE**0.5, 2 / SIZE**0.5], 1.4826 * stats.median_abs_deviation(usual)
+        )
+        found = (measures - np.median(usual, axis=0)) / spread
+        found[(distances > np.median(np.array(distances)[peers])) & (found[:, 1] < 0), 1] = 0
+        found[:, 2] *= np.clip(norms / (1.5 * np.median(norms)), 1, 3)
+        history.append(np.clip(found, -6, 6))
         pooled = np.average(history, axis=0, weights=0.7 ** np.arange(len(history))[::-1])
         scores = (pooled * [1, -1, -0.8]).max(axis=1, initial=0)
         kept = scores <= 2
         q1, q3 = np.percentile(unit[kept], [25, 75], axis=0)
         unit = np.where(abs(unit - (q1 + q3) / 2) > 1.5 * (q3 - q1), -unit, unit)
-        clipped = unit * np.minimum(norms, 1.5 * np.median(norms[kept]))[:, None]
+        clipped = (
+            unit * np.minimum(norms, 1.5 * min(np.median(norms), np.median(norms[kept])))[:, None]
+        )
         last = np.average(clipped[kept], axis=0, weights=counts[kept]) + 0.5 * last
         yield last, scores
 
 
 @settings(max_examples=8)
-@given(st.integers(0, 1000), st.integers(9, 25))
+@given(st.integers(0, 1000), st.integers(16, 25))
 def test_matches_a_dense_version(seed, clients):
     changes = [spiky, tidy, tidy, contrary]
     rounds = [change(honest(seed + at, clients)) for at, change in enumerate(changes)]
@@ -161,24 +169,37 @@ def test_one_scaled_update_cannot_set_the_size_of_the_step(clients, scale):
 
 
 @pytest.mark.parametrize("clients", [3, 4])
-def test_too_few_to_compare_still_outvote_one_who_also_lies_about_its_count(clients):
+def test_the_fewest_still_outvote_one_who_also_lies_about_its_count(clients):
     updates = honest(0, clients)
     updates[0] *= -100
     outcome = step(updates, [1e9] + [1] * (clients - 1))
-    np.testing.assert_allclose(outcome.model["w"], np.median(updates, axis=0))
-    assert "too few" in outcome.verdicts[0].reason
+    assert rejected(outcome) == ["0"]
+    np.testing.assert_allclose(outcome.model["w"], updates[1:].mean(axis=0))
+    assert not outcome.report.protected
+    assert "reference=" in outcome.report.notes[0]
 
 
-@pytest.mark.parametrize("defense", ["thorn", "fedavg(momentum=0.5)"])
-def test_momentum_by_hand(defense):
+def test_a_small_model_does_not_make_honest_clients_look_odd():
+    rng, state, left_out = np.random.default_rng(0), None, 0
+    for _ in range(20):
+        models = [{"w": w} for w in rng.normal(0.5, 1, (20, 30))]
+        outcome = aggregate("thorn", {"w": np.zeros(30)}, models, state=state)
+        state, left_out = outcome.state, left_out + len(rejected(outcome))
+    assert left_out <= 0.02 * 400
+
+
+@pytest.mark.parametrize(
+    ("defense", "clients"), [("thorn", 16), ("thorn(momentum=0.5)", 5), ("fedavg(momentum=0.5)", 5)]
+)
+def test_momentum_by_hand(defense, clients):
     state, steps = None, []
     for _ in range(3):
-        outcome = step([np.ones(SIZE)] * 5, defense=defense, state=state)
+        outcome = step([np.ones(SIZE)] * clients, defense=defense, state=state)
         state = outcome.state
         steps.append(outcome.model["w"][0])
     assert steps == pytest.approx([1, 1.5, 1.75])
     with pytest.raises(InputError, match="from a model of 3,000 parameters"):
-        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}] * 3, state=state)
+        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}] * clients, state=state)
 
 
 def test_the_strategy_takes_the_options_and_fedavgs_arguments():

@@ -48,7 +48,7 @@ def test_the_shares_are_those_of_flwr_datasets(alpha, clients, seed):
     ],
 )
 def test_sizes_keep_their_proportions_under_a_cap(spec, cap, sizes):
-    data = prepare(config(partition=spec, clients=3, samples_per_client=cap, defense="fedavg"))
+    data = prepare(config(partition=spec, clients=3, samples_per_client=cap, reference=0))
     scale = 1 if cap else sum(map(len, data.shares)) / sum(sizes)
     assert [len(share) for share in data.shares] == pytest.approx(
         np.multiply(sizes, scale), abs=1.5

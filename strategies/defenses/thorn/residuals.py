@@ -1,20 +1,28 @@
-"""How each update departs from its peers': the three measures that `thorn` judges by."""
+"""How each update departs from its peers', coordinate by coordinate."""
+
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedthorn.strategies.core.updates import Updates
-from fedthorn.strategies.numerics.arrays import Matrix
+from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
 from fedthorn.strategies.numerics.geometry import quantiles, quantiles_with, ratio
-
-Mask = NDArray[np.bool_]
 
 QUARTILES = (0.25, 0.5, 0.75)
 CLAMP = 3
 
 
-def measures(updates: Updates, peers: Mask) -> Matrix:
-    """Rows of each client's log peak, log kurtosis, and cosine to the median.
+class Measures(NamedTuple):
+    """For each client. `distance` is the mean square of its clamped residuals."""
+
+    peak: Vector
+    kurtosis: Vector
+    cosine: Vector
+    distance: Vector
+
+
+def measures(updates: Updates, peers: Mask) -> Measures:
+    """The logs of the largest residual and of their kurtosis, and the cosine to the median.
 
     Updates are scaled to norm 1. Residuals are taken from the median of `peers`, in their IQRs.
     """
@@ -47,4 +55,9 @@ def measures(updates: Updates, peers: Mask) -> Matrix:
     peak, (_, second, fourth, along, length) = by_block[:, 0].max(axis=0), by_block.sum(axis=0)
     # Residuals that are mere rounding count as none.
     kurtosis = ratio(unit.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1)
-    return np.stack([np.log(np.maximum(peak, 1)) / 2, np.log(kurtosis), ratio(along, length**0.5)])
+    return Measures(
+        np.log(np.maximum(peak, 1)) / 2,
+        np.log(kurtosis),
+        ratio(along, length**0.5),
+        second / unit.size,
+    )

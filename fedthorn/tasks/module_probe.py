@@ -1,0 +1,166 @@
+"""Clean examples and a torch module, on which a defense can try any weights."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedthorn.errors import InputError, cause
+from fedthorn.strategies.core.knowledge import LayerInputs
+from fedthorn.strategies.core.layout import Model
+from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.layer_rows import is_readable, is_transposed, rows_of
+from fedthorn.tasks.learner import Learner
+
+MAX_EXAMPLES = 2000
+ROWS_PER_LAYER = 2000
+BATCH = 128
+
+
+class ModuleProbe:
+    """What `fedthorn.Reference` does, for the same arguments."""
+
+    def __init__(self, model: nn.Module, inputs: Any, labels: Any = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"Reference needs a torch module, not a {type(model).__name__}.")
+        self.module, self._by_name = model, isinstance(inputs, Mapping)
+        self._forward: Callable[..., Any] = model
+        try:
+            given = dict(inputs) if self._by_name else {"": inputs}
+            tensors = {name: _as_tensor(value) for name, value in given.items()}
+            (count,) = {len(tensor) for tensor in tensors.values()}
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                "The reference inputs must be a tensor or an array with a row for each example, "
+                "or a mapping of such tensors of one length."
+            ) from None
+        if count < 2:
+            raise InputError(f"Reference needs at least two examples, and has {count}.")
+        # Examples often come sorted by class.
+        order = np.random.default_rng(0).permutation(count)[:MAX_EXAMPLES]
+        self._inputs = {name: tensor[order] for name, tensor in tensors.items()}
+        self._count = len(order)
+        self.labels = None if labels is None else _class_numbers(labels, count)[order]
+
+    @classmethod
+    def of(cls, learner: Learner, examples: Examples) -> Self:
+        """For one of our own models, which take their inputs as they are stored."""
+        probe = cls(learner.model, examples.inputs, examples.labels)
+        probe._forward = learner.network.logits
+        return probe
+
+    def logits(self, model: Model) -> NDArray[np.float32]:
+        with self._holding(model):
+            logits = torch.cat([_logits_in(output) for output in self._outputs()])
+        if logits.ndim == 1 or logits.shape[1] == 1:  # one score, for the second of two classes
+            logits = torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
+        if self.labels is not None and (logits.ndim != 2 or self.labels.max() >= logits.shape[1]):
+            raise InputError(
+                f"The reference labels go up to {self.labels.max()}, but the model's output has "
+                f"shape {tuple(logits.shape)}. Give class numbers from 0, or leave the labels out."
+            )
+        return logits.float().cpu().numpy()
+
+    def layer_inputs(self, model: Model) -> list[LayerInputs]:
+        seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        rng = np.random.default_rng(0)
+
+        def note(layer: nn.Module, arguments: tuple[Any, ...], wanted: int) -> None:
+            if arguments and isinstance(arguments[0], Tensor):
+                seen[layer].append(rows_of(layer, arguments[0], wanted, rng).cpu())
+
+        hook = partial(note, wanted=-(-ROWS_PER_LAYER * min(BATCH, self._count) // self._count))
+        with self._holding(model) as names, ExitStack() as hooks:
+            for layer in filter(is_readable, self.module.modules()):
+                hooks.enter_context(layer.register_forward_pre_hook(hook))
+            for _ in self._outputs():
+                pass
+        found = {
+            names[id(layer.weight)]: LayerInputs(
+                names[id(layer.weight)],
+                names.get(id(getattr(layer, "bias", None))),
+                torch.cat(rows).numpy(),
+                is_transposed(layer),
+            )
+            for layer, rows in reversed(seen.items())  # of layers that share a weight, the first
+            if id(layer.weight) in names
+        }
+        return list(found.values())
+
+    def _outputs(self) -> Iterator[Any]:
+        some = next(self.module.parameters())
+        for start in range(0, self._count, BATCH):
+            batch = {
+                name: tensor[start : start + BATCH].to(
+                    some.device, some.dtype if tensor.is_floating_point() else None
+                )
+                for name, tensor in self._inputs.items()
+            }
+            try:
+                yield self._forward(**batch) if self._by_name else self._forward(batch[""])
+            except Exception as error:  # the user's own module may raise anything
+                raise InputError(
+                    f"The reference model fails on its inputs: {cause(error)}"
+                ) from error
+
+    @contextmanager
+    def _holding(self, model: Model) -> Iterator[dict[int, str]]:
+        """Put these arrays in the module for a while. Yields each one's name by its tensor's id."""
+        tensors = self._tensors_for(model)
+        own = {id(tensor): (tensor, tensor.detach().clone()) for tensor in tensors.values()}
+        modes, threads = {m: m.training for m in self.module.modules()}, torch.get_num_threads()
+        try:
+            torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
+            self.module.eval()
+            with torch.no_grad():
+                for name, tensor in tensors.items():
+                    tensor.copy_(torch.tensor(model[name]))
+                yield {id(tensor): name for name, tensor in tensors.items()}
+        finally:
+            torch.set_num_threads(threads)
+            for module, mode in modes.items():
+                module.training = mode
+            for tensor, values in own.values():
+                tensor.detach().copy_(values)
+
+    def _tensors_for(self, model: Model) -> dict[str, Tensor]:
+        """By name; or by position, for a model that is sent as a plain list."""
+        held = self.module.state_dict(keep_vars=True).items()
+        state = {name: value for name, value in held if isinstance(value, Tensor)}
+        if model.keys() - state.keys() and all(map(str.isdecimal, model)):
+            parameters = list(self.module.parameters())
+            for listed in (state.values(), parameters, [p for p in parameters if p.requires_grad]):
+                if len(listed) == len(model):
+                    state = dict(zip(sorted(model, key=int), listed, strict=True))
+                    break
+        for name, array in model.items():
+            if name not in state or tuple(state[name].shape) != array.shape:
+                raise InputError(
+                    f"The reference model has no array '{name}' of shape {array.shape}. "
+                    "It must be of the same architecture as the federation's model."
+                )
+        return {name: state[name] for name in model}
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value.detach() if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+
+
+def _class_numbers(labels: Any, count: int) -> NDArray[np.int64]:
+    numbers = np.asarray(labels.numpy(force=True) if isinstance(labels, Tensor) else labels)
+    is_whole = numbers.dtype.kind in "biuf" and ((numbers >= 0) & (numbers % 1 == 0)).all()
+    if numbers.size != count or not is_whole:
+        raise InputError(f"The reference labels must be {count} class numbers, from 0.")
+    return numbers.astype(np.int64).ravel()
+
+
+def _logits_in(output: Any) -> Tensor:
+    logits = getattr(output, "logits", output)
+    found: Tensor = logits if isinstance(logits, Tensor) else logits[0]
+    return found

@@ -1,0 +1,37 @@
+"""The public way to give a defense clean examples. Importing it does not import torch."""
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from fedthorn.strategies.core.knowledge import LayerInputs
+from fedthorn.strategies.core.layout import Model
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+class Reference:
+    """Clean examples for a defense: `Thorn(reference=Reference(model, inputs, labels))`.
+
+    They should cover every class, and come from no client that might attack. A few hundred do.
+
+    Args:
+        model: A torch module of the federation's architecture. Its own weights play no part, and
+            are left as they are.
+        inputs: One tensor or array, with a row for each example, as the module takes it; or a
+            mapping of such tensors, which it takes by name. Of more than 2,000, a sample is used.
+        labels: Each example's class number. They let a defense check a site's claim to be large.
+    """
+
+    def __init__(self, model: "Module", inputs: Any, labels: Any = None) -> None:
+        from fedthorn.tasks.module_probe import ModuleProbe
+
+        self._probe = ModuleProbe(model, inputs, labels)
+        self.labels = self._probe.labels
+
+    def logits(self, model: Model) -> NDArray[Any]:
+        return self._probe.logits(model)
+
+    def layer_inputs(self, model: Model) -> list[LayerInputs]:
+        return self._probe.layer_inputs(model)

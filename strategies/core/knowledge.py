@@ -1,0 +1,110 @@
+"""What a server may know beyond its clients' replies."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from numbers import Real
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.errors import InputError, printable
+from fedthorn.strategies.core.layout import LARGEST_VALUE, Model
+
+ServerUpdate = Callable[[Model], Model]
+
+
+class LayerInputs(NamedTuple):
+    """What one layer was given on clean examples.
+
+    Attributes:
+        weight, bias: The names of its arrays in the model.
+        rows: One row for each input. For a convolution these are patches, and for an embedding
+            the numbers of the entries that were looked up.
+        transposed: Whether the weight is stored as inputs x outputs.
+    """
+
+    weight: str
+    bias: str | None
+    rows: NDArray[Any]
+    transposed: bool = False
+
+
+class Probe(Protocol):
+    """Runs given weights on clean examples."""
+
+    def layer_inputs(self, model: Model) -> list[LayerInputs]: ...
+
+    def logits(self, model: Model) -> NDArray[Any]:
+        """A row of class scores for each example."""
+
+    @property
+    def labels(self) -> NDArray[Any] | None:
+        """Each example's class, if known."""
+
+
+def mean_loss(probe: Probe, model: Model) -> float:
+    """The cross-entropy on a probe's labelled examples. It is infinite for a broken model."""
+    logits = probe.logits(model).astype(float)
+    if probe.labels is None or not np.isfinite(logits).all():
+        return np.inf
+    true = logits[np.arange(len(logits)), probe.labels]
+    return float(np.mean(np.logaddexp.reduce(logits, axis=1) - true))
+
+
+class Source(StrEnum):
+    """Where a defense got clean examples from."""
+
+    REFERENCE = "reference"
+    CLIENTS = "clients"
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """
+    Attributes:
+        server_update: Trains a copy of a model on the server's data, and returns it.
+        probe: The server's own clean examples.
+        asks_clients: Whether clients take the steps that a stage asks of them, on their own data.
+        sizes: The example counts that the operator stated. They replace the clients' claims.
+        vouched: The clients that the operator knows to be honest.
+    """
+
+    server_update: ServerUpdate | None = None
+    probe: Probe | None = None
+    asks_clients: bool = False
+    sizes: Mapping[str, float] = field(default_factory=dict)
+    vouched: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(
+        cls,
+        server_update: ServerUpdate | None,
+        reference: Probe | None,
+        sizes: Mapping[Any, float] | None,
+        vouch: Collection[str | int] | str | int,
+    ) -> Self:
+        """From a user's arguments."""
+        if reference is not None and not hasattr(reference, "layer_inputs"):
+            raise InputError("reference must be a fedthorn.Reference(model, inputs, labels).")
+        if not isinstance(sizes or {}, Mapping):
+            raise InputError("sizes must map clients' names to their numbers of examples.")
+        for client, size in (sizes or {}).items():
+            if not isinstance(size, Real) or not 0 < float(size) < LARGEST_VALUE:
+                raise InputError(f"The size of '{printable(client)}' must be a positive number.")
+        stated = {str(client): float(size) for client, size in (sizes or {}).items()}
+        names = [vouch] if isinstance(vouch, str | int) else vouch
+        return cls(server_update, reference, False, stated, frozenset(map(str, names)))
+
+    def arguments(self) -> dict[str, Any]:
+        """The reverse of `of`."""
+        given = {"server_update": self.server_update, "reference": self.probe}
+        return given | {"sizes": self.sizes, "vouch": self.vouched}
+
+    @property
+    def source(self) -> Source:
+        if self.probe is not None:
+            return Source.REFERENCE
+        return Source.CLIENTS if self.asks_clients else Source.NONE

@@ -1,0 +1,131 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fedthorn.config.specs import Decay, NonNegative, Positive
+from fedthorn.strategies.core.defense import MAJORITY, MANY, Outcome, Round, State, by_weight
+from fedthorn.strategies.core.knowledge import Source
+from fedthorn.strategies.core.odd_sites import LARGE, OddSites
+from fedthorn.strategies.core.stage import Stage
+from fedthorn.strategies.core.updates import Indices, Updates
+from fedthorn.strategies.defenses.thorn.judging import Judge, Judgement
+from fedthorn.strategies.defenses.thorn.warnings import warnings
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import fence, flipped, ratio, typical
+from fedthorn.strategies.stages.cap import Cap
+from fedthorn.strategies.stages.forget import WARY, Forget, clients_forget
+from fedthorn.strategies.stages.momentum import Momentum
+
+MU, CLIP, MOMENTUM = 1.0, 1.5, 0.5
+# A sole holder has to win back in each round what all others have unlearned of its class.
+TEACHERS_ALLOWANCE = 2.5
+# One leap can wreck a model for good, so past this an allowance at most doubles with each turn.
+FIRST_ALLOWANCE = 4.0
+
+
+@dataclass(frozen=True)
+class Thorn:
+    """Leave out those who show signs of an attack, and forget what clean inputs do not use.
+
+    An attacker has two choices. If it pushes hard, its update shows it. If it pushes gently,
+    forgetting undoes more than it adds.
+
+    1. Believe a large example count as far as the update bears it out (the stage `cap`).
+    2. Measure four signs: `spiky`, `tidy`, `contrary`, and among few clients `lone`. Average each
+       over the client's turns; each older one counts `memory` as much. Its score is the worst,
+       each times the option of its name. A sole holder of a class, and a very large site, are
+       excused the signs that would only show that.
+    3. Leave out those beyond `limit`, but always fewer than half.
+    4. Among many clients, negate each value outside [Q1 - mu IQR, Q3 + mu IQR].
+    5. Average by example count. An update's norm is at most `clip` x the median, or more in
+       keeping with its count.
+    6. Among many clients, add `momentum` x the last step.
+    7. Forget, with the strength `forget`, where there are clean examples (the stage `forget`).
+
+    Many is 16 replies. A number for `mu` or `momentum` applies to any round. `none` for limit,
+    mu, clip or forget switches that step off. docs/thorn.md has the reasons and limits.
+    """
+
+    limit: Positive | None = 2.0
+    memory: Decay = 0.7
+    mu: NonNegative | Literal["auto"] | None = "auto"
+    clip: Positive | None = CLIP
+    momentum: Decay | Literal["auto"] = "auto"
+    forget: Positive | None = Forget.strength
+    spiky: NonNegative = 1.0
+    tidy: NonNegative = 1.0
+    contrary: NonNegative = 0.8  # honest clients with unusual data differ most in direction
+    lone: NonNegative = 1.0
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        momentum = Momentum(MOMENTUM, MANY) if self.momentum == "auto" else Momentum(self.momentum)
+        optional = (momentum.beta and momentum, self.forget and Forget(self.forget))
+        return Cap(earned=True), *filter(None, optional)
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome:
+        moved, norms = updates.moved(), updates.norms
+        odd = OddSites.among(moved, updates.counts, round)
+        usual, allowances = float(np.median(norms)), _allowances(updates.counts, odd)
+        judgement = self._judge(moved, round, odd, ratio(norms, CLIP * usual * allowances))
+        kept, reasons = np.flatnonzero(~judgement.rejected), list(judgement.reasons)
+
+        bound = self.clip * min(usual, float(np.median(norms[kept]))) if self.clip else np.inf
+        allowances, reaches = _gradual(allowances, ratio(norms, CLIP * usual), updates, round.state)
+        lengths, shares = np.minimum(norms, bound * allowances), updates.shares(kept)
+        for row in kept[lengths[kept] < norms[kept]]:
+            reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
+        step = self._combined(updates, kept, (shares * lengths)[kept])
+
+        notes, protected, told = warnings(updates, round, judgement)
+        was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
+        wary = {WARY: np.array(len(updates) < MANY and (was_in & judgement.rejected).any())}
+        state = {**judgement.state, **odd.state, **told, **wary, **reaches}
+        verdicts = by_weight(judgement.scores, shares, reasons)
+        metrics = {"clip_norm": bound} if self.clip else {}
+        return Outcome(step, verdicts, state, metrics, notes, None if protected else False)
+
+    def _judge(self, updates: Updates, round: Round, odd: OddSites, oversize: Vector) -> Judgement:
+        n = len(updates)
+        if self.limit is None or n < MAJORITY:
+            nobody = np.zeros(n, bool)
+            return Judgement(
+                np.zeros(n), nobody, nobody, ["not compared with its peers"] * n, round.state
+            )
+        judge = Judge(self.limit, self.memory, (self.spiky, self.tidy, self.contrary, self.lone))
+        # Honest clients that forget push against a backdoor's very direction, and so hide it.
+        masked = (
+            self.forget
+            and round.known.source == Source.CLIENTS
+            and clients_forget(round.number, n, round.state)
+        )
+        return judge(updates, round, odd, oversize, hears_lessons=n < MANY and not masked)
+
+    def _combined(self, updates: Updates, kept: Indices, by: Vector) -> Vector:
+        """The kept updates, each at norm 1 and then times its coefficient in `by`."""
+        mu = (MU if len(updates) >= MANY else None) if self.mu == "auto" else self.mu
+
+        def combine(block: Matrix) -> Vector:
+            return by @ (block if mu is None else flipped(block, *fence(block, mu)))
+
+        unit = updates.take(kept).scaled(ratio(1, updates.norms[kept]))
+        return unit.reduce(combine, parallel=True)
+
+
+def _allowances(counts: Vector, odd: OddSites) -> Vector:
+    """How many times longer than the usual update each may be: more data means more steps."""
+    larger = np.maximum(counts / typical(counts), 1)
+    by_size = np.maximum(np.sqrt(larger) if len(counts) < MANY else 1, larger / LARGE)
+    return np.asarray(by_size * np.where(odd.teaches, TEACHERS_ALLOWANCE, 1))
+
+
+def _gradual(
+    allowances: Vector, wanted: Vector, updates: Updates, state: State
+) -> tuple[Vector, State]:
+    """The allowances that hold in this round, and the entries of the state that change."""
+    keys = [f"reach/{client}" for client in updates.ids]
+    most = np.maximum([2 * float(state.get(key, 0)) for key in keys], FIRST_ALLOWANCE)
+    granted = np.minimum(allowances, most)
+    used = np.minimum(granted, wanted)
+    return granted, {keys[row]: np.array(used[row]) for row in np.flatnonzero(allowances > 1)}

@@ -1,0 +1,122 @@
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.specs import Positive, Share
+from fedthorn.strategies.core.defense import MANY, Round, State
+from fedthorn.strategies.core.knowledge import LayerInputs, Probe
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.memory import prefixed, within
+from fedthorn.strategies.core.stage import Effect
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.threads import in_order
+
+# A rule sets this key in the state that it shares when it finds that an attacker has been in.
+WARY = "wary"
+WARY_FACTOR = 25
+# The share of a new input that the examples may leave unexplained before forgetting slows down.
+UNEXPLAINED = 0.25
+# Clients forget in every so many rounds, at this rate. Many of them average out each other's
+# blind spots, and have momentum to make up for the loss.
+_PERIOD_AND_RATE = {"many": (2, 0.6), "few": (4, 0.4)}
+
+_START = "start/"
+
+
+@dataclass(frozen=True)
+class Forget:
+    """Undo what the model has learned about directions that clean inputs do not use.
+
+    A backdoor rests on weights that honest data never pushes back on. With C the covariance of a
+    layer's inputs on clean examples, and L its weights less those that the run started with,
+
+        L += rate x (L C (C + strength x trace(C) I)^-1 - L),
+
+    and the bias keeps the mean output as it was. So a direction fades if it holds less than the
+    share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
+
+    The server does this on its reference examples. Without any, fedthorn's own clients do it after
+    training, each on its own data and more gently.
+    """
+
+    strength: Positive = 2e-5
+    rate: Share = 1.0
+    needs_examples: ClassVar[bool] = True
+
+    def on_model(self, model: Model, updates: Updates, round: Round) -> Effect[Model]:
+        if round.probe is None:
+            return Effect(model)
+        remembered = within(_START, round.state)
+        start = remembered or {n: updates.base[n].copy() for n in updates.layout.parameters}
+        changed = forgotten(model, start, round.probe, self._strength(round.state), self.rate)
+        return Effect({**model, **changed}, state={} if remembered else prefixed(_START, start))
+
+    def client_step(self, number: int, sampled: int, state: State) -> "Forget | None":
+        """What to ask of the clients in a round, if anything."""
+        if not clients_forget(number, sampled, state):
+            return None
+        share = 1 if state.get(WARY, False) else _period_and_rate(sampled)[1]
+        return Forget(self._strength(state), share * self.rate)
+
+    def _strength(self, state: State) -> float:
+        return self.strength * (WARY_FACTOR if state.get(WARY, False) else 1)
+
+
+def clients_forget(number: int, sampled: int, state: State) -> bool:
+    return bool(state.get(WARY, False)) or not number % _period_and_rate(sampled)[0]
+
+
+def _period_and_rate(sampled: int) -> tuple[int, float]:
+    return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
+
+
+def forgotten(model: Model, start: Model, probe: Probe, strength: float, rate: float) -> Model:
+    """The arrays that forgetting changes. Layers that are not in `start` stay as they are."""
+    layers = [layer for layer in probe.layer_inputs(model) if layer.weight in start]
+    treat = partial(_forgotten_layer, model, start, strength, rate)
+    return {name: array for arrays in in_order(treat, layers) for name, array in arrays.items()}
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _forgotten_layer(
+    model: Model, start: Model, strength: float, rate: float, layer: LayerInputs
+) -> Model:
+    weight = model[layer.weight]
+    learned = np.subtract(weight, start[layer.weight], dtype=np.float32)
+    if not (learned.any() and np.isfinite(layer.rows).all()):
+        return {}
+    if layer.rows.ndim == 1:
+        uses = np.bincount(layer.rows, minlength=len(weight)) / len(layer.rows)
+        fading = (rate * strength / (uses + strength)).astype(np.float32)
+        return {layer.weight: weight - fading[:, None] * learned}
+
+    mean = layer.rows.mean(axis=0)
+    learned = learned.T if layer.transposed else learned.reshape(len(learned), -1)
+    lost = rate * _unused_part(learned, layer.rows - mean, strength)
+    changed = {layer.weight: weight - (lost.T if layer.transposed else lost.reshape(weight.shape))}
+    if layer.bias and layer.bias in start:
+        changed[layer.bias] = model[layer.bias] + lost @ mean
+    # A model that is diverging is left as it is, so that the run can name that cause.
+    return changed if all(np.isfinite(array).all() for array in changed.values()) else {}
+
+
+def _unused_part(learned: NDArray[Any], rows: NDArray[Any], strength: float) -> NDArray[Any]:
+    count, width = rows.shape
+    if not (largest := np.abs(rows).max()):
+        return np.zeros_like(learned)
+    rows = rows / largest
+    gram = (rows @ rows.T if count <= width else rows.T @ rows).astype(float)
+    total = np.trace(gram)
+    ridge = strength * total
+    inverse = np.linalg.inv(gram + ridge * np.eye(len(gram)))
+    if count > width:
+        return np.asarray(learned @ (ridge * inverse), np.float32)
+    # Too few examples leave much of a clean input outside their span, and that must not fade fast.
+    # The diagonal gives each example's distance from the span of the others.
+    distances = 1 / np.maximum(np.diag(inverse) - 1 / (count * ridge), 1 / total)
+    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2)
+    used = ((learned @ rows.T) @ inverse).astype(np.float32) @ rows
+    return np.asarray(caution * (learned - used))

@@ -9,8 +9,10 @@ from fedthorn.attacks.evasions.dba import Dba
 from fedthorn.attacks.evasions.fence import Fence
 from fedthorn.attacks.evasions.mimic import Mimic
 from fedthorn.attacks.evasions.neurotoxin import Neurotoxin
+from fedthorn.attacks.evasions.offset import Offset
 from fedthorn.attacks.evasions.shrink import Shrink
 from fedthorn.attacks.evasions.spa import Spa
+from fedthorn.attacks.evasions.spanned import Spanned
 from fedthorn.attacks.untargeted.alie import Alie
 from fedthorn.attacks.untargeted.ipm import Ipm
 from fedthorn.attacks.untargeted.label_flip import LabelFlip
@@ -32,6 +34,8 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "fence": Fence,
     "shrink": Shrink,
     "mimic": Mimic,
+    "spanned": Spanned,
+    "offset": Offset,
 }
 
 

@@ -50,6 +50,9 @@ ATTACKED = (
     Case(8, "fence(widen=3)", ("square", "word"), attackers=2),
     Case(8, "mimic(reach=4, mu=4)", ("patch", "sentence"), attackers=2),
     Case(8, "shrink(scale=0.5)", ("patch", "word"), attackers=2),
+    # Built against thorn.
+    Case(4, "spanned"),
+    Case(4, "offset"),
     # Posing as the odd site. The three honest sites hold a tenth of the data, as the claim implies.
     Case(4, "cba(claim=0.9)", largest=0.1 / 3, scarce=True, settings=_ALL),
     Case(5, "cba(odd-site=true)", partition="sole-class"),

@@ -5,19 +5,25 @@ from collections.abc import Collection
 
 import numpy as np
 
+from fedthorn.detectors.confidence import hedging, raised
 from fedthorn.detectors.features import peer
 from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.detectors.features.statistics import layer_statistics
 from fedthorn.detectors.node_score import Standing
 from fedthorn.detectors.storage import Detector
 from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.knowledge import Probe
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import GateReport
 from fedthorn.strategies.stages.cap import Cap
 
 
 def screen(
-    detector: Detector, updates: Updates, evidence: State, excused: Collection[str]
+    detector: Detector,
+    updates: Updates,
+    evidence: State,
+    excused: Collection[str],
+    probe: Probe | None,
 ) -> tuple[GateReport, State]:
     """The report, and the evidence to carry into the next round.
 
@@ -36,11 +42,12 @@ def screen(
     if detector.names_nodes:
         rows, evidence = peer.features(Sketch.of(updates.moved()), evidence)
         scores = detector.scores(rows[:, [peer.NAMES.index(name) for name in detector.names]])
-        evidence = dict(evidence)
-        for client, own in zip(updates.ids, scores.tolist(), strict=True):
+        added, entries = hedging(updates, probe, evidence)
+        evidence = {**evidence, **entries}
+        for client, own, more in zip(updates.ids, scores.tolist(), added.tolist(), strict=True):
             standing = Standing(*evidence.get(f"standing/{client}", ())).after(own, threshold)
             evidence[f"standing/{client}"] = np.array(standing)
-            node_scores[client] = float(standing.score)
+            node_scores[client] = raised(float(standing.score), more, threshold)
         score = max((own for node, own in node_scores.items() if node not in excused), default=0.0)
     else:
         statistics = layer_statistics(Cap().apply(updates))

@@ -64,7 +64,9 @@ class Gate:
 
     def on_updates(self, updates: Updates, round: Round) -> GateEffect[Updates]:
         excused, state = excuses(updates.moved(), round) if self.detector.names_nodes else ({}, {})
-        finding, evidence = screen(self.detector, updates, within(_EVIDENCE, round.state), excused)
+        finding, evidence = screen(
+            self.detector, updates, within(_EVIDENCE, round.state), excused, round.probe
+        )
         if finding.score is None:
             return GateEffect(updates, state=state, notes=[finding.reason], finding=finding)
         spared = {

@@ -55,9 +55,9 @@ class ModuleProbe:
         probe._forward = learner.network.logits
         return probe
 
-    def logits(self, model: Model) -> NDArray[np.float32]:
+    def logits(self, model: Model, limit: int | None = None) -> NDArray[np.float32]:
         with self._holding(model):
-            logits = torch.cat([_logits_in(output) for output in self._outputs()])
+            logits = torch.cat([_logits_in(output) for output in self._outputs(limit)])
         if logits.ndim == 1 or logits.shape[1] == 1:  # one score, for the second of two classes
             logits = torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
         if self.labels is not None and (logits.ndim != 2 or self.labels.max() >= logits.shape[1]):
@@ -93,11 +93,12 @@ class ModuleProbe:
         }
         return list(found.values())
 
-    def _outputs(self) -> Iterator[Any]:
+    def _outputs(self, limit: int | None = None) -> Iterator[Any]:
         some = next(self.module.parameters())
-        for start in range(0, self._count, BATCH):
+        count = min(self._count, limit or self._count)
+        for start in range(0, count, BATCH):
             batch = {
-                name: tensor[start : start + BATCH].to(
+                name: tensor[start : min(start + BATCH, count)].to(
                     some.device, some.dtype if tensor.is_floating_point() else None
                 )
                 for name, tensor in self._inputs.items()

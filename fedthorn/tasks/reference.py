@@ -21,7 +21,8 @@ class Reference:
             are left as they are.
         inputs: One tensor or array, with a row for each example, as the module takes it; or a
             mapping of such tensors, which it takes by name. Of more than 2,000, a sample is used.
-        labels: Each example's class number. They let a defense check a site's claim to be large.
+        labels: Each example's class number. With them, a site's claim to be large is checked, and
+            the gate scores nodes higher that seem to learn from wrong labels.
     """
 
     def __init__(self, model: "Module", inputs: Any, labels: Any = None) -> None:
@@ -30,8 +31,8 @@ class Reference:
         self._probe = ModuleProbe(model, inputs, labels)
         self.labels = self._probe.labels
 
-    def logits(self, model: Model) -> NDArray[Any]:
-        return self._probe.logits(model)
+    def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
+        return self._probe.logits(model, limit)
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         return self._probe.layer_inputs(model)

@@ -36,8 +36,8 @@ class Probe(Protocol):
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]: ...
 
-    def logits(self, model: Model) -> NDArray[Any]:
-        """A row of class scores for each example."""
+    def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
+        """A row of class scores for each example, or for the first `limit`."""
 
     @property
     def labels(self) -> NDArray[Any] | None:

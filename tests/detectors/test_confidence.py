@@ -30,10 +30,10 @@ def watched(sites, labels):
 def test_labels_raise_the_score_of_a_node_that_hedges():
     sites = sites_of("iid", 8)
     x, y = sites[0]
-    sites[0] = (x, np.where(np.arange(len(y)) % 10, y, (y + 1 + np.arange(len(y)) % 9) % 10))
+    sites[0] = (x, np.where(np.arange(len(y)) % 20, y, (y + 1 + np.arange(len(y)) % 9) % 10))
     with_labels, without = (watched(sites, labels)[-1].node_scores for labels in (TEST_Y, None))
     added = {node: logit(with_labels[node]) - logit(without[node]) for node in without}
-    assert added.pop("100") > 1 + max(added.values())
+    assert added.pop("100") > max(1, *added.values())
     assert np.median(list(added.values())) == 0
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedthorn.config.schema import Config
 from fedthorn.strategies.choices import proximal_mu
 from fedthorn.strategies.core.layout import Model
-from fedthorn.strategies.stages.forget import Forget, forgotten
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner
 from fedthorn.tasks.module_probe import ModuleProbe
@@ -63,7 +63,7 @@ def forget(learner: Learner, data: Examples, start: Model, step: Forget) -> None
     rng = np.random.default_rng(torch.initial_seed())
     probe = ModuleProbe.of(learner, data.take(rng.permutation(len(data))[:FORGETTING_EXAMPLES]))
     model, start = learner.arrays(), {name: start[name] for name in learner.trainable}
-    learner.load({**model, **forgotten(model, start, probe, step.strength, step.rate)})
+    learner.load({**model, **step.changes(model, start, probe)})
 
 
 def strategy_duties(config: Config) -> list[Duty]:

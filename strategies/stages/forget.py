@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,9 +14,11 @@ from fedthorn.strategies.core.stage import Effect
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.threads import in_order
 
-# A rule sets this key in the state that it shares when it finds that an attacker has been in.
+# A rule sets this key in the state that it shares when it suspects that an attacker has been in.
 WARY = "wary"
-WARY_FACTOR = 25
+WARY_SHIFT = 0.025
+# The multiples of the strength that are tried for a shift, and on how many examples.
+FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
 UNEXPLAINED = 0.25
 # Clients forget in every so many rounds, at this rate. Many of them average out each other's
@@ -40,10 +42,14 @@ class Forget:
 
     The server does this on its reference examples. Without any, fedthorn's own clients do it after
     training, each on its own data and more gently.
+
+    With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
+    most that much. This costs accuracy, so `thorn` asks for it only when it has a suspect.
     """
 
     strength: Positive = 2e-5
     rate: Share = 1.0
+    shift: Positive | None = None
     needs_examples: ClassVar[bool] = True
 
     def on_model(self, model: Model, updates: Updates, round: Round) -> Effect[Model]:
@@ -51,18 +57,37 @@ class Forget:
             return Effect(model)
         remembered = within(_START, round.state)
         start = remembered or {n: updates.base[n].copy() for n in updates.layout.parameters}
-        changed = forgotten(model, start, round.probe, self._strength(round.state), self.rate)
+        changed = self._as_asked(round.state).changes(model, start, round.probe)
         return Effect({**model, **changed}, state={} if remembered else prefixed(_START, start))
 
     def client_step(self, number: int, sampled: int, state: State) -> "Forget | None":
         """What to ask of the clients in a round, if anything."""
         if not clients_forget(number, sampled, state):
             return None
-        share = 1 if state.get(WARY, False) else _period_and_rate(sampled)[1]
-        return Forget(self._strength(state), share * self.rate)
+        if state.get(WARY, False):
+            return self._as_asked(state)
+        return replace(self, rate=_period_and_rate(sampled)[1] * self.rate)
 
-    def _strength(self, state: State) -> float:
-        return self.strength * (WARY_FACTOR if state.get(WARY, False) else 1)
+    def changes(self, model: Model, start: Model, probe: Probe) -> Model:
+        """The arrays that forgetting changes. Layers that are not in `start` stay as they are."""
+        layers = [layer for layer in probe.layer_inputs(model) if layer.weight in start]
+
+        def at(strength: float) -> Model:
+            treat = partial(_forgotten_layer, model, start, replace(self, strength=strength))
+            return {name: a for arrays in in_order(treat, layers) for name, a in arrays.items()}
+
+        if self.shift is None:
+            return at(self.strength)
+        before = _probabilities(probe, model)
+        for factor in FACTORS[:-1]:
+            changed = at(factor * self.strength)
+            moved = np.abs(_probabilities(probe, {**model, **changed}) - before).sum(axis=1) / 2
+            if moved.mean() <= self.shift:
+                return changed
+        return at(FACTORS[-1] * self.strength)
+
+    def _as_asked(self, state: State) -> "Forget":
+        return replace(self, shift=self.shift or WARY_SHIFT) if state.get(WARY, False) else self
 
 
 def clients_forget(number: int, sampled: int, state: State) -> bool:
@@ -73,18 +98,15 @@ def _period_and_rate(sampled: int) -> tuple[int, float]:
     return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
 
 
-def forgotten(model: Model, start: Model, probe: Probe, strength: float, rate: float) -> Model:
-    """The arrays that forgetting changes. Layers that are not in `start` stay as they are."""
-    layers = [layer for layer in probe.layer_inputs(model) if layer.weight in start]
-    treat = partial(_forgotten_layer, model, start, strength, rate)
-    return {name: array for arrays in in_order(treat, layers) for name, array in arrays.items()}
+@np.errstate(invalid="ignore")
+def _probabilities(probe: Probe, model: Model) -> NDArray[Any]:
+    logits = probe.logits(model, TRIED_EXAMPLES)
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _forgotten_layer(
-    model: Model, start: Model, strength: float, rate: float, layer: LayerInputs
-) -> Model:
-    weight = model[layer.weight]
+def _forgotten_layer(model: Model, start: Model, how: Forget, layer: LayerInputs) -> Model:
+    weight, strength, rate = model[layer.weight], how.strength, how.rate
     learned = np.subtract(weight, start[layer.weight], dtype=np.float32)
     if not (learned.any() and np.isfinite(layer.rows).all()):
         return {}
@@ -95,7 +117,7 @@ def _forgotten_layer(
 
     mean = layer.rows.mean(axis=0)
     learned = learned.T if layer.transposed else learned.reshape(len(learned), -1)
-    lost = rate * _unused_part(learned, layer.rows - mean, strength)
+    lost = rate * _unused_part(learned, layer.rows - mean, strength, cautious=how.shift is None)
     changed = {layer.weight: weight - (lost.T if layer.transposed else lost.reshape(weight.shape))}
     if layer.bias and layer.bias in start:
         changed[layer.bias] = model[layer.bias] + lost @ mean
@@ -103,7 +125,9 @@ def _forgotten_layer(
     return changed if all(np.isfinite(array).all() for array in changed.values()) else {}
 
 
-def _unused_part(learned: NDArray[Any], rows: NDArray[Any], strength: float) -> NDArray[Any]:
+def _unused_part(
+    learned: NDArray[Any], rows: NDArray[Any], strength: float, *, cautious: bool
+) -> NDArray[Any]:
     count, width = rows.shape
     if not (largest := np.abs(rows).max()):
         return np.zeros_like(learned)
@@ -117,6 +141,6 @@ def _unused_part(learned: NDArray[Any], rows: NDArray[Any], strength: float) -> 
     # Too few examples leave much of a clean input outside their span, and that must not fade fast.
     # The diagonal gives each example's distance from the span of the others.
     distances = 1 / np.maximum(np.diag(inverse) - 1 / (count * ridge), 1 / total)
-    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2)
+    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2) if cautious else 1
     used = ((learned @ rows.T) @ inverse).astype(np.float32) @ rows
     return np.asarray(caution * (learned - used))

@@ -14,13 +14,13 @@ from fedthorn.strategies.defenses.thorn.signs import (
     MAX_DEVIATIONS,
     SIGNS,
     deviations,
-    fullness,
 )
 from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
 
 # An odd site may disagree with its peers, but no honest one undoes their work.
 REVERSED = -0.5
-
+# A share of the limit.
+SUSPECT = 0.6
 
 FINDINGS = (
     "spikier than its peers'",
@@ -33,11 +33,14 @@ _CONTRARY, _LONE = SIGNS.index(CONTRARY), len(SIGNS)
 
 @dataclass(frozen=True)
 class Judgement:
-    """`doubted` marks the sole holders of a class that would otherwise be out."""
+    """`doubted` marks the sole holders of a class that would otherwise be out, and `suspected`
+    the others whose lesson stands out, but not enough.
+    """
 
     scores: Vector
     rejected: Mask
     doubted: Mask
+    suspected: Mask
     reasons: list[str]
     state: State
 
@@ -74,7 +77,7 @@ class Judge:
             lone *= np.sqrt(self.memory)
         if hears_lessons:
             now, state = lone_lessons(updates, peers, state, self.memory)
-            lone = np.maximum(lone, np.minimum(now * fullness(updates), MAX_DEVIATIONS))
+            lone = np.maximum(lone, np.minimum(now, MAX_DEVIATIONS))
         state = dict(state)
         if hears_lessons or lone.any():
             state |= {f"lone/{c}": np.array(own) for c, own in zip(ids, lone, strict=True)}
@@ -91,8 +94,9 @@ class Judge:
         scores = counting.max(axis=0)
         rejected = self._beyond(scores)
         doubted = odd.teaches & ~odd.vouched & ~rejected & (suspicion[_LONE] > self.limit)
+        suspected = ~rejected & (counting[_LONE] > SUSPECT * self.limit)
         reasons = list(map(self._reason, counting.T, suspicion.T, rejected, odd.excuses))
-        return Judgement(scores, rejected, doubted, reasons, state)
+        return Judgement(scores, rejected, doubted, suspected, reasons, state)
 
     def _suspicion(self, means: list[Matrix], lone: Vector) -> Matrix:
         """A row for each finding: how much each client's remembered turns count against it."""

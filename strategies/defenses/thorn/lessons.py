@@ -12,7 +12,7 @@ from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.updates import Updates, fixed_positions
 from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio
+from fedthorn.strategies.numerics.geometry import ratio, typical
 from fedthorn.strategies.numerics.threads import on_one_core
 
 OUTPUTS, INPUTS = 64, 2048
@@ -23,6 +23,8 @@ RUNNERS_UP = 8
 INPUT_FLOOR, OUTPUT_FLOOR = 0.005, 0.05
 # One deviation, as a share of the ordinary client's own height, or of the lowest that counts.
 SPREAD, LOWEST_HEIGHT = 0.5, 0.4
+# Among fewer examples, one hard one makes a lesson. The smallest counts are no counts of examples.
+ENOUGH_EXAMPLES, SMALLEST_COUNT = 300, 10
 # Each sum takes up to half a megabyte. Past so many, those of absent clients go.
 MAX_SUMS = 2 * MANY
 
@@ -53,7 +55,15 @@ def lone_lessons(
     if sum(key.startswith(_SUM) for key in state) > MAX_SUMS:
         state = {key: value for key, value in state.items() if not key.startswith(_SUM)}
     state = {**state, **{k: own.astype(np.float32) for k, own in zip(keys, sums, strict=True)}}
-    return (heights - ordinary) / (SPREAD * max(ordinary, LOWEST_HEIGHT)), state
+    spread = SPREAD * max(ordinary, LOWEST_HEIGHT)
+    return (heights - ordinary) / spread * _telling(updates.counts), state
+
+
+def _telling(counts: Vector) -> Vector:
+    """Up to 1: how much a lesson from so many examples says."""
+    usual = typical(counts)
+    enough = max(usual, ENOUGH_EXAMPLES) if usual >= SMALLEST_COUNT else usual
+    return np.asarray(np.minimum(counts / enough, 1) ** 0.75)
 
 
 def _evened(updates: Updates, layer: Layer) -> Matrix:

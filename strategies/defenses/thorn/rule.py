@@ -80,7 +80,9 @@ class Thorn:
 
         notes, protected, told = warnings(updates, round, judgement)
         was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
-        wary = {WARY: np.array(len(updates) < MANY and (was_in & judgement.rejected).any())}
+        # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
+        is_wary = (judgement.suspected | was_in & judgement.rejected).any()
+        wary = {WARY: np.array(len(updates) < MANY and is_wary)}
         state = {**judgement.state, **odd.state, **told, **wary, **reaches}
         verdicts = by_weight(judgement.scores, shares, reasons)
         metrics = {"clip_norm": bound} if self.clip else {}
@@ -91,7 +93,12 @@ class Thorn:
         if self.limit is None or n < MAJORITY:
             nobody = np.zeros(n, bool)
             return Judgement(
-                np.zeros(n), nobody, nobody, ["not compared with its peers"] * n, round.state
+                np.zeros(n),
+                nobody,
+                nobody,
+                nobody,
+                ["not compared with its peers"] * n,
+                round.state,
             )
         judge = Judge(self.limit, self.memory, (self.spiky, self.tidy, self.contrary, self.lone))
         # Honest clients that forget push against a backdoor's very direction, and so hide it.

@@ -49,7 +49,9 @@ def deviations(updates: Updates, peers: Mask, oversize: Vector) -> tuple[Matrix,
     found = {sign: np.zeros(n) for sign in SIGNS}
     found[CONTRARY] = against_peers(CONTRARY, measured.cosine) * np.clip(oversize, 1, MAX_OVERSIZE)
     if n >= MIN_FOR_QUARTILES:
-        found[SPIKY] = against_peers(SPIKY, measured.peak) * (1 if n >= MANY else fullness(updates))
+        found[SPIKY] = against_peers(SPIKY, measured.peak) * (
+            1 if n >= MANY else _fullness(updates)
+        )
         # Trimming brings an update nearer the median. An honest odd site is evenly far from it.
         is_far = measured.distance > np.median(measured.distance[peers])
         tidiness = against_peers(TIDY, measured.kurtosis)
@@ -58,6 +60,6 @@ def deviations(updates: Updates, peers: Mask, oversize: Vector) -> tuple[Matrix,
     return rows, measured.cosine
 
 
-def fullness(updates: Updates) -> Vector:
+def _fullness(updates: Updates) -> Vector:
     """Up to 1. A few examples make a lopsided update, and it weighs little."""
     return np.sqrt(np.minimum(updates.counts / typical(updates.counts), 1))

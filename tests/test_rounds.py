@@ -167,3 +167,20 @@ def test_a_clients_words_are_not_taken_for_divergence(tmp_path):
     with pytest.raises(RunError, match="NaN in my disk") as failure:
         run_here(tmp_path, lambda *_: Error(2, "NaN in my disk"), clients=3, rounds=1)
     assert "diverged" not in str(failure.value)
+
+
+def test_a_backdoor_too_weak_to_name_among_small_sites_is_flipped_away(tmp_path):
+    setting = {"clients": 8, "fraction_train": 1.0, "partition": "iid", "rounds": 10}
+    setting |= {"attack": "cba", "malicious_fraction": 0.25, "reference": 0}
+    flipped, plain = (
+        run_here(tmp_path / mu, defense=f"thorn(forget=none, mu={mu})", **setting).summary()
+        for mu in ("auto", "none")
+    )
+    assert flipped["attack_success"] < 0.1 < 0.4 < plain["attack_success"]
+
+
+def test_hard_forgetting_makes_a_suspect_among_three_sites_show_itself(tmp_path):
+    setting = {"clients": 3, "fraction_train": 1.0, "partition": "iid", "rounds": 10}
+    summary = run_here(tmp_path, attack="cba", malicious_fraction=0.25, **setting).summary()
+    assert summary["attack_success"] < 0.15
+    assert summary["detection_precision"] == 1

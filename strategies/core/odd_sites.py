@@ -32,6 +32,10 @@ class OddSites:
         return cls(vouched, teaches, are_large(believed_counts), state)
 
     @property
+    def excused(self) -> Mask:
+        return self.vouched | self.teaches | self.large
+
+    @property
     def excuses(self) -> NDArray[np.str_]:
         """Each site's reason, or an empty text."""
         reasons = {

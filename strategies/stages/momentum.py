@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedthorn.config.specs import Count, Decay
+from fedthorn.config.specs import Decay
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Round
 from fedthorn.strategies.core.layout import LARGEST_VALUE
@@ -10,6 +10,8 @@ from fedthorn.strategies.core.stage import Effect
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Vector
 
+# A rule sets this key in the state that it shares.
+SLOWED = "slowed"
 _KEY = "last-step"
 
 
@@ -17,16 +19,16 @@ _KEY = "last-step"
 class Momentum:
     """Add the share `beta` of the last step. It is left out under a strategy that has momentum.
 
-    It rests in a round with under `fewest` updates.
+    With `if_slowed`, it acts only in rounds in which its rule says that it slowed the step.
 
     Hsu et al., Measuring the Effects of Non-Identical Data Distribution, 2019.
     """
 
     beta: Decay = 0.5
-    fewest: Count = 1
+    if_slowed: bool = False
 
     def on_step(self, step: Vector, updates: Updates, round: Round) -> Effect[Vector]:
-        if len(updates) < self.fewest:
+        if self.if_slowed and not round.state.get(SLOWED, False):
             return Effect(step)
         if (last := round.state.get(_KEY)) is not None:
             if last.shape != step.shape:

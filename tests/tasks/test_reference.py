@@ -86,7 +86,9 @@ def test_the_start_is_the_first_rounds_model_and_the_users_module_is_left_alone(
     for _ in range(3):
         sent = {**model, "0.weight": model["0.weight"] + 1}
         listed = [dict(zip("0123456", m.values(), strict=True)) for m in (model, sent)]
-        outcome = aggregate("thorn", listed[0], listed[1:] * 5, reference=reference, state=state)
+        outcome = aggregate(
+            "thorn(momentum=0)", listed[0], listed[1:] * 5, reference=reference, state=state
+        )
         model, state = dict(zip(own, outcome.model.values(), strict=True)), outcome.state
     np.testing.assert_allclose(model["0.weight"] - first["0.weight"], [[3, 3, 0]] * 2, atol=0.01)
     assert outcome.report.knowledge == "reference"

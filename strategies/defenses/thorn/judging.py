@@ -64,7 +64,7 @@ class Judge:
     ) -> Judgement:
         ids, state = updates.ids, round.state
         # These signs would only show that a site is odd. Size alone makes no lesson stand out.
-        excused = np.array([odd.vouched | odd.teaches | odd.large] * len(FINDINGS))
+        excused = np.array([odd.excused] * len(FINDINGS))
         excused[_LONE] = odd.vouched | odd.teaches
 
         memories = [ClientMemory(sign.key, self.memory) for sign in SIGNS]

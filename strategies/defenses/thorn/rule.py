@@ -8,14 +8,15 @@ from fedthorn.strategies.core.defense import MAJORITY, MANY, Outcome, Round, Sta
 from fedthorn.strategies.core.knowledge import Source
 from fedthorn.strategies.core.odd_sites import LARGE, OddSites
 from fedthorn.strategies.core.stage import Stage
-from fedthorn.strategies.core.updates import Indices, Updates
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.defenses.thorn.flipping import flipped_sum, suits
 from fedthorn.strategies.defenses.thorn.judging import Judge, Judgement
 from fedthorn.strategies.defenses.thorn.warnings import warnings
-from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import fence, flipped, ratio, typical
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.geometry import ratio, typical
 from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.forget import WARY, Forget, clients_forget
-from fedthorn.strategies.stages.momentum import Momentum
+from fedthorn.strategies.stages.momentum import SLOWED, Momentum
 
 MU, CLIP, MOMENTUM = 1.0, 1.5, 0.5
 # A sole holder has to win back in each round what all others have unlearned of its class.
@@ -37,10 +38,11 @@ class Thorn:
        each times the option of its name. A sole holder of a class, and a very large site, are
        excused the signs that would only show that.
     3. Leave out those beyond `limit`, but always fewer than half.
-    4. Among many clients, negate each value outside [Q1 - mu IQR, Q3 + mu IQR].
+    4. Among many clients, or five and more that are small and of one size, negate each value
+       outside [Q1 - mu IQR, Q3 + mu IQR], but not those of an excused site.
     5. Average by example count. An update's norm is at most `clip` x the median, or more in
        keeping with its count.
-    6. Among many clients, add `momentum` x the last step.
+    6. In such a round, add `momentum` x the last step.
     7. Forget, with the strength `forget`, where there are clean examples (the stage `forget`).
 
     Many is 16 replies. A number for `mu` or `momentum` applies to any round. `none` for limit,
@@ -60,7 +62,11 @@ class Thorn:
 
     @property
     def stages(self) -> tuple[Stage, ...]:
-        momentum = Momentum(MOMENTUM, MANY) if self.momentum == "auto" else Momentum(self.momentum)
+        momentum = (
+            Momentum(MOMENTUM, if_slowed=True)
+            if self.momentum == "auto"
+            else Momentum(self.momentum)
+        )
         optional = (momentum.beta and momentum, self.forget and Forget(self.forget))
         return Cap(earned=True), *filter(None, optional)
 
@@ -76,14 +82,21 @@ class Thorn:
         lengths, shares = np.minimum(norms, bound * allowances), updates.shares(kept)
         for row in kept[lengths[kept] < norms[kept]]:
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
-        step = self._combined(updates, kept, (shares * lengths)[kept])
+        unit, by = updates.take(kept).scaled(ratio(1, norms[kept])), (shares * lengths)[kept]
+        flips, spared = suits(updates.counts), odd.excused[kept]
+        if self.mu is None or (self.mu == "auto" and not flips):
+            step = unit.combine(by)
+        elif self.mu == "auto":
+            step = flipped_sum(unit, by, MU, spared, spares_first=len(updates) < MANY)
+        else:
+            step = flipped_sum(unit, by, self.mu, spared, spares_first=False)
 
         notes, protected, told = warnings(updates, round, judgement)
         was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
         # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
         is_wary = (judgement.suspected | was_in & judgement.rejected).any()
         wary = {WARY: np.array(len(updates) < MANY and is_wary)}
-        state = {**judgement.state, **odd.state, **told, **wary, **reaches}
+        state = {**judgement.state, **odd.state, **told, **wary, **reaches, SLOWED: np.array(flips)}
         verdicts = by_weight(judgement.scores, shares, reasons)
         metrics = {"clip_norm": bound} if self.clip else {}
         return Outcome(step, verdicts, state, metrics, notes, None if protected else False)
@@ -108,16 +121,6 @@ class Thorn:
             and clients_forget(round.number, n, round.state)
         )
         return judge(updates, round, odd, oversize, hears_lessons=n < MANY and not masked)
-
-    def _combined(self, updates: Updates, kept: Indices, by: Vector) -> Vector:
-        """The kept updates, each at norm 1 and then times its coefficient in `by`."""
-        mu = (MU if len(updates) >= MANY else None) if self.mu == "auto" else self.mu
-
-        def combine(block: Matrix) -> Vector:
-            return by @ (block if mu is None else flipped(block, *fence(block, mu)))
-
-        unit = updates.take(kept).scaled(ratio(1, updates.norms[kept]))
-        return unit.reduce(combine, parallel=True)
 
 
 def _allowances(counts: Vector, odd: OddSites) -> Vector:

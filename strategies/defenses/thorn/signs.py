@@ -49,12 +49,11 @@ def deviations(updates: Updates, peers: Mask, oversize: Vector) -> tuple[Matrix,
     found = {sign: np.zeros(n) for sign in SIGNS}
     found[CONTRARY] = against_peers(CONTRARY, measured.cosine) * np.clip(oversize, 1, MAX_OVERSIZE)
     if n >= MIN_FOR_QUARTILES:
-        found[SPIKY] = against_peers(SPIKY, measured.peak) * (
-            1 if n >= MANY else _fullness(updates)
-        )
+        fullness = 1 if n >= MANY else _fullness(updates)
+        found[SPIKY] = against_peers(SPIKY, measured.peak) * fullness
         # Trimming brings an update nearer the median. An honest odd site is evenly far from it.
         is_far = measured.distance > np.median(measured.distance[peers])
-        tidiness = against_peers(TIDY, measured.kurtosis)
+        tidiness = against_peers(TIDY, measured.kurtosis) * fullness
         found[TIDY] = np.where(is_far, np.maximum(tidiness, 0), tidiness)
     rows = np.clip([found[sign] for sign in SIGNS], -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return rows, measured.cosine

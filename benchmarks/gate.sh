@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Every run behind the shipped detector and docs/gate-results.md. Started again, it keeps finished runs.
-# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|gated|distilbert
+# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|gated|reference|distilbert
 set -euo pipefail
-text=(examples/imdb-small-bert.toml "data-dir=$1")
-images=(examples/reference.toml "data-dir=$1")
-distilbert=(examples/imdb-distilbert.toml "data-dir=$1")
+text=(examples/imdb-small-bert.toml "data-dir=$1" reference=0)
+images=(examples/reference.toml "data-dir=$1" reference=0)
+distilbert=(examples/imdb-distilbert.toml "data-dir=$1" reference=0)
 
 # The tables are kept in the repository, so that training and evaluation need no new runs.
 keep() {
@@ -30,7 +30,7 @@ collect)
   collect "${text[@]}" test-samples=100 attack=none rounds=2 samples-per-client=370,380,390,410,420,430,440
   # Once flippers are kept out, the model converges and their mark changes.
   collect "${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3 'defense=multi-krum(f=3)'
-  digits() { collect rounds=8 "$@"; }
+  digits() { collect rounds=8 reference=0 "$@"; }
   both='partition=iid,dirichlet(alpha=1.0)'
   digits clients=10 attack=none 'partition=iid,dirichlet(alpha=0.5)'
   digits clients=10,20 attack=none 'partition=dirichlet(alpha=0.3),dirichlet(alpha=1.0)'
@@ -61,6 +61,13 @@ test)
 gated)
   attacked=("${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3)
   fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
+  ;;
+reference)
+  watched=("${text[@]}" reference=auto test-samples=50 gate=default on-alarm=log)
+  fedthorn compare "${watched[@]}" attack=none seed=40,41,42,43 --out runs/gate-reference
+  fedthorn compare "${watched[@]}" attack=label-flip poison-rate=0.1 malicious-fraction=0.1 \
+    seed=44,45,46,47 --out runs/gate-reference
+  python benchmarks/highest_scores.py runs/gate-reference
   ;;
 distilbert)
   fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume-or-start

@@ -1,42 +1,29 @@
 #!/usr/bin/env bash
-# Every run behind docs/thorn.md: about two hours on two cores. Started again, it keeps finished runs,
-# also those of defenses.sh.
-# Usage: benchmarks/thorn.sh DATA_DIR MNIST_DIR
+# Every run behind docs/thorn.md: about half an hour on two cores. Started again, it keeps finished runs.
+# DATA_DIR holds Fashion-MNIST, imdb.csv, and CIFAR-10 as cifar10/{train,test}/CLASS/*.jpg.
+# Usage: benchmarks/thorn.sh DATA_DIR few|few-without|digits|many|elsewhere|text
 set -euo pipefail
-reference=(examples/reference.toml "data-dir=$1")
-compare() { fedthorn compare "$@" --out runs/defenses; }
+data=(seed=3 "data-dir=$1")
+few=(dataset=fashion-mnist clients=6 fraction-train=1.0 rounds=20 samples-per-client=1000 test-samples=2000)
+compare() { fedthorn compare "$@" --out runs/thorn; }
 
-compare "${reference[@]}" seed=3,4,5 attack=none defense=thorn,fedavg
-compare "${reference[@]}" seed=3 attack=none defense='fedavg(momentum=0.5)'
-compare "${reference[@]}" seed=3,4,5 attack=cba,fence defense=thorn
-compare "${reference[@]}" seed=3 attack='dba,spa,neurotoxin,constrained,shrink,fence(rho=1)' defense=thorn
-compare "${reference[@]}" seed=3 attack=alie,min-max,label-flip defense=thorn,fedavg
-compare "${reference[@]}" seed=3 attack='cba,fence,fence(rho=1),shrink' defense=feddlad
-compare "${reference[@]}" seed=3 attack=cba,fence,shrink defense=median
-compare "${reference[@]}" seed=3 attack=mimic defense=thorn,feddlad
-# FedAvg diverges here, which is the result.
-compare "${reference[@]}" seed=3 attack=ipm defense=thorn,fedavg || true
-
-# One thing changed at a time.
-elsewhere() { compare "${reference[@]}" seed=3 attack=cba defense=thorn "$@"; }
-elsewhere partition=iid
-elsewhere malicious-fraction=0.1,0.3
-elsewhere source-class=7 target-class=1
-elsewhere source-class=4 target-class=2
-compare examples/reference.toml dataset=mnist "data-dir=$2" seed=3 attack=cba defense=thorn
-compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense=thorn,feddlad
-
-# What counts as attack success in a model that was never poisoned.
-compare "${reference[@]}" seed=3 attack=cba poison-rate=0 source-class=4 target-class=2 defense=fedavg
-compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba poison-rate=0 defense=fedavg
-
-# Ablations.
-compare "${reference[@]}" seed=3 attack=fence defense='thorn(tidy=0),thorn(memory=0)'
-compare "${reference[@]}" seed=3 attack=min-max defense='thorn(contrary=0)'
-compare examples/imdb-small-bert.toml "data-dir=$1" seed=3 attack=cba defense='thorn(spiky=0)'
-compare "${reference[@]}" seed=3 attack=cba defense='thorn(momentum=0)'
-compare "${reference[@]}" seed=3,4,5 attack=cba defense='thorn(mu=none)'
-compare "${reference[@]}" seed=1 attack=cba defense='thorn,thorn(mu=none)'
-compare "${reference[@]}" seed=3 attack=spa defense='thorn(clip=none)'
-
-python benchmarks/tables.py runs/defenses
+case $2 in
+few) fedthorn gauntlet "${few[@]}" "${data[@]}" defense=thorn --out runs/thorn-few ;;
+few-without) fedthorn gauntlet "${few[@]}" "${data[@]}" defense=thorn reference=0 --out runs/thorn-few-without ;;
+digits) fedthorn gauntlet seed=3 defense=thorn --out runs/thorn-digits ;;
+many)
+  compare examples/reference.toml "${data[@]}" defense=thorn attack=none,cba,fence,mimic
+  compare examples/reference.toml "${data[@]}" defense=thorn attack=mimic reference=0
+  ;;
+elsewhere)
+  four=("${data[@]}" clients=4 malicious-fraction=0.25 fraction-train=1.0 partition=iid rounds=20
+    samples-per-client=2000 test-samples=2000 trigger=patch)
+  pair() {
+    compare "${four[@]}" "$@" attack=cba defense=thorn
+    compare "${four[@]}" "$@" attack=none defense=fedavg
+  }
+  pair "dataset=$1/cifar10" model=small-cnn
+  pair dataset=fashion-mnist model=narrow_net:narrow_net plugin-dir=benchmarks
+  ;;
+text) compare examples/imdb-small-bert.toml "${data[@]}" attack=cba defense=thorn reference=0 ;;
+esac

@@ -13,6 +13,8 @@ from fedthorn.runs.folder import RunFolder
 
 KEYS = [
     "dataset",
+    "model",
+    "reference",
     "partition",
     "attack",
     "malicious-fraction",
@@ -24,7 +26,7 @@ KEYS = [
     "defense",
 ]
 FIGURES = ["attack_success_last5", "accuracy_last5", "class_recall_last5", "attack_success_peak"]
-KEPT = Path(__file__).parent / "results" / "defenses.csv"
+KEPT = Path(__file__).parent / "results"
 
 
 def row(folder: RunFolder) -> dict[str, Any]:
@@ -36,6 +38,7 @@ def row(folder: RunFolder) -> dict[str, Any]:
     honest = [client["status"] == "rejected" for client, attacked in turns if not attacked]
     return {
         **{key: config[key] for key in KEYS},
+        "dataset": Path(config["dataset"]).name,
         **{figure: summary[figure] for figure in FIGURES},
         "attackers_weight": theirs / total if total else None,
         "honest_rejected": sum(honest) / len(honest),
@@ -46,7 +49,7 @@ def main(folder: Path) -> None:
     runs = (RunFolder(path) for path in folder.iterdir())
     finished = (run for run in runs if run.holds_run and run.summary()["status"] == "completed")
     table = pandas.DataFrame(map(row, finished)).sort_values(KEYS).round(3)
-    table.to_csv(KEPT, index=False)
+    table.to_csv(KEPT / f"{folder.name}.csv", index=False)
     print(table.to_string(index=False))
 
 

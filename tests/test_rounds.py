@@ -27,8 +27,7 @@ def without_times(records):
 @pytest.mark.parametrize("defense", DEFENSES)
 def test_every_defense_learns_digits_with_its_defaults(tmp_path, defense):
     assert (
-        run_here(tmp_path, defense=defense, rounds=15, evaluate_every=15).summary()["accuracy"]
-        > 0.6
+        run_here(tmp_path, defense=defense, rounds=8, evaluate_every=8).summary()["accuracy"] > 0.6
     )
 
 

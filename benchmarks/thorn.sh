@@ -9,7 +9,18 @@ one() { fedthorn run "${@:2}" "${data[@]}" --out "runs/thorn/$1" --resume-or-sta
 
 case $2 in
 few) fedthorn gauntlet "${few[@]}" "${data[@]}" defense=thorn --out runs/thorn-few ;;
-few-without) fedthorn gauntlet "${few[@]}" "${data[@]}" defense=thorn reference=0 --out runs/thorn-few-without ;;
+few-without)
+  iid=("${few[@]}" partition=iid malicious-fraction=0.25 reference=0)
+  for knowledge in clients none; do
+    cell() { one "$knowledge-$1" "${iid[@]}" "${@:2}" "defense=thorn$([ $knowledge = clients ] || echo '(forget=none)')"; }
+    cell cba clients=3 attack=cba
+    cell constrained clients=3 attack=constrained trigger=blend
+    cell neurotoxin clients=4 attack=neurotoxin trigger=patch
+    cell sig clients=4 attack=cba trigger=sig source-class=all
+    cell dba clients=8 attack=dba trigger=cross
+    cell fence clients=8 'attack=fence(widen=3)'
+  done
+  ;;
 digits) fedthorn gauntlet seed=3 defense=thorn --out runs/thorn-digits ;;
 many)
   for attack in none cba fence mimic; do one "$attack" examples/reference.toml "attack=$attack"; done
@@ -29,6 +40,6 @@ elsewhere)
 text) one text examples/imdb-small-bert.toml attack=cba defense=thorn reference=0 ;;
 keep)
   python benchmarks/tables.py runs/thorn
-  for name in few few-without digits; do cp "runs/thorn-$name/gauntlet.json" "benchmarks/results/thorn-$name.json"; done
+  for name in few digits; do cp "runs/thorn-$name/gauntlet.json" "benchmarks/results/thorn-$name.json"; done
   ;;
 esac

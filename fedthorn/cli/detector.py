@@ -8,9 +8,7 @@ import typer
 from fedthorn.cli.arguments import Settings
 from fedthorn.errors import InputError, unknown
 
-app = typer.Typer(
-    help="Train your own anomaly detector.", no_args_is_help=True, rich_markup_mode=None
-)
+app = typer.Typer(help="Train your own anomaly detector.", no_args_is_help=True)
 
 Collections = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Made by collect.")]
 Classifiers = Annotated[

@@ -63,10 +63,10 @@ gated)
   fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
   ;;
 reference)
-  watched=("${text[@]}" reference=auto test-samples=50 gate=default on-alarm=log)
-  fedthorn compare "${watched[@]}" attack=none seed=40,41,42,43 --out runs/gate-reference
+  watched=(examples/imdb-small-bert.toml "data-dir=$1" test-samples=50 gate=default on-alarm=log)
+  fedthorn compare "${watched[@]}" attack=none seed=40,41,42 --out runs/gate-reference
   fedthorn compare "${watched[@]}" attack=label-flip poison-rate=0.1 malicious-fraction=0.1 \
-    seed=44,45,46,47 --out runs/gate-reference
+    seed=44,45,46 --out runs/gate-reference
   python benchmarks/highest_scores.py runs/gate-reference
   ;;
 distilbert)

@@ -4,11 +4,11 @@
 # Usage: benchmarks/thorn.sh DATA_DIR few|few-without|digits|many|elsewhere|text|keep
 set -euo pipefail
 data=(seed=3 "data-dir=$1")
-few=(dataset=fashion-mnist clients=6 fraction-train=1.0 rounds=20 samples-per-client=1000 test-samples=2000)
+few=(dataset=fashion-mnist fraction-train=1.0 rounds=20 samples-per-client=1000 test-samples=2000)
 one() { fedthorn run "${@:2}" "${data[@]}" --out "runs/thorn/$1" --resume-or-start; }
 
 case $2 in
-few) fedthorn gauntlet "${few[@]}" "${data[@]}" defense=thorn --out runs/thorn-few ;;
+few) fedthorn gauntlet "${few[@]}" "${data[@]}" clients=6 defense=thorn --out runs/thorn-few ;;
 few-without)
   iid=("${few[@]}" partition=iid malicious-fraction=0.25 reference=0)
   for knowledge in clients none; do

@@ -37,10 +37,10 @@ from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.validation import Intake, receive
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.delivery import Delivery
+from fedthorn.strategies.flower.finishing import Deliver, StrategyFinisher
 from fedthorn.strategies.flower.follower import Follower
-from fedthorn.strategies.flower.handover import Deliver, Handover
 from fedthorn.strategies.flower.names import Names, registered_names
-from fedthorn.strategies.flower.replies import Inbox, Uniform, evaluations
+from fedthorn.strategies.flower.replies import SentRound, Uniform, evaluations
 from fedthorn.strategies.flower.start import Evaluate, start
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.flower.wrapped import Wrapped, as_array, from_array, is_strategy
@@ -120,7 +120,7 @@ class Defended(Strategy):
         self.reports: list[RoundReport] = []
         self.review: Review | None = None
         self.names = Names()
-        self.inbox: Inbox | None = None
+        self.sent_round: SentRound | None = None
         self._uncollected_bytes = 0
         if (resume or tensorboard) and out is None:
             raise InputError("resume= and tensorboard= need out=, the run's folder.")
@@ -201,7 +201,7 @@ class Defended(Strategy):
             result = kept(intake, number, self.state, why)
         else:
             asked = len(intake.updates) + len(intake.refused)
-            finisher = Handover(self.wrapped, deliver, asked) if deliver else None
+            finisher = StrategyFinisher(self.wrapped, deliver, asked) if deliver else None
             arguments = number, self.seed, self.state, self.known, finisher
             result = defend(self.pipeline, intake, *arguments)
         self.state = result.state
@@ -244,7 +244,7 @@ class Defended(Strategy):
         self.names.register(names, (message.metadata.dst_node_id for message in messages))
         arrays_key = self.wrapped.option("arrayrecord_key", "arrays")
         # A copy, since some strategies empty the record that they were given.
-        self.inbox = Inbox(
+        self.sent_round = SentRound(
             arrays.copy(), messages, self.names, arrays_key, self._count_key, offline or ()
         )
         # Flower's records form reference cycles, so earlier replies live until the collector runs.
@@ -255,13 +255,13 @@ class Defended(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if (inbox := self.inbox) is None:
+        if (sent_round := self.sent_round) is None:
             raise RuntimeError("configure_train must be called before aggregate_train.")
-        by_client = inbox.by_client(replies)
-        self._uncollected_bytes += len(by_client) * inbox.arrays.count_bytes()
-        intake = receive(decode(inbox.arrays), self.buffers, inbox.arrivals(by_client))
+        by_client = sent_round.by_client(replies)
+        self._uncollected_bytes += len(by_client) * sent_round.arrays.count_bytes()
+        intake = receive(decode(sent_round.arrays), self.buffers, sent_round.arrivals(by_client))
         valid = {client: by_client[client] for client in intake.updates.ids}
-        delivery = Delivery(self.wrapped, server_round, inbox, valid)
+        delivery = Delivery(self.wrapped, server_round, sent_round, valid)
         result = self.conclude(server_round, intake, None if self.wrapped.is_plain else delivery)
         if self.wrapped.is_plain:
             delivery.measure([v.client for v in result.verdicts if v.status.counted])

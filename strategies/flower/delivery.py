@@ -9,9 +9,9 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from numpy.typing import NDArray
 
 from fedthorn.strategies.core.layout import Model
-from fedthorn.strategies.flower.handover import Handed
+from fedthorn.strategies.flower.finishing import Handed
 from fedthorn.strategies.flower.metrics import as_count, weighted_mean
-from fedthorn.strategies.flower.replies import Inbox, Uniform, with_content
+from fedthorn.strategies.flower.replies import SentRound, Uniform, with_content
 from fedthorn.strategies.flower.wire import NUMPY, decode, encode_array
 from fedthorn.strategies.flower.wrapped import Wrapped
 
@@ -22,11 +22,11 @@ class Delivery:
     """`metrics` holds the round's training metrics, once the strategy has given them."""
 
     def __init__(
-        self, wrapped: Wrapped, number: int, inbox: Inbox, replies: Mapping[str, Message]
+        self, wrapped: Wrapped, number: int, sent_round: SentRound, replies: Mapping[str, Message]
     ) -> None:
-        self.wrapped, self.number, self.inbox = wrapped, number, inbox
+        self.wrapped, self.number, self.sent_round = wrapped, number, sent_round
         self.rows = {client: row for row, client in enumerate(replies)}
-        self.replies = Uniform(list(replies.values()), inbox.count_key)
+        self.replies = Uniform(list(replies.values()), sent_round.count_key)
         self.metrics: MetricRecord | None = None
 
     def __call__(self, handed: Iterable[Handed], counted: Sequence[str]) -> Model | None:
@@ -42,7 +42,7 @@ class Delivery:
         self.metrics = self.replies.measure(self.wrapped.option(_FUNCTION), rows)
 
     def _message(self, handed: Handed, counted: Sequence[int]) -> Message:
-        count_key = self.inbox.count_key
+        count_key = self.sent_round.count_key
         if handed.client is None:
             row, claims = counted[0], [self.replies.metrics[row] for row in counted]
             metrics = weighted_mean(claims, [claim[count_key] for claim in claims])
@@ -50,15 +50,15 @@ class Delivery:
             row = self.rows[handed.client]
             metrics = self.replies.metrics[row]
         reply = self.replies.replies[row]
-        sent = self.inbox.array_record(reply.content)
+        sent = self.sent_round.array_record(reply.content)
         records = self.replies.content(row, metrics | {count_key: as_count(handed.weight)})
         others = {
-            f"{name}-other" if name == self.inbox.arrays_key else name: record
+            f"{name}-other" if name == self.sent_round.arrays_key else name: record
             for name, record in records.items()
             if record is not sent
         }
         arrays = _record(handed.model, sent)
-        return with_content(reply, RecordDict({self.inbox.arrays_key: arrays, **others}))
+        return with_content(reply, RecordDict({self.sent_round.arrays_key: arrays, **others}))
 
 
 def _record(model: Model, sent: ArrayRecord) -> ArrayRecord:

@@ -15,7 +15,7 @@ from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.validation import InvalidReplyError, Submission, receive
 from fedthorn.strategies.core.verdicts import Status, Verdict
 from fedthorn.strategies.flower.defended import Defended
-from fedthorn.strategies.flower.handover import Handed
+from fedthorn.strategies.flower.finishing import Handed
 from fedthorn.strategies.flower.metrics import as_count, is_sound, measured, uniform, weighted_mean
 from fedthorn.strategies.flower.names import claimed_name, registered_names
 from fedthorn.strategies.flower.replies import silent

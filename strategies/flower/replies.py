@@ -34,7 +34,7 @@ def silent(client: str) -> Verdict:
 
 
 @dataclass(frozen=True)
-class Inbox:
+class SentRound:
     """What was sent in one round, to whom, and under which keys the answers are expected."""
 
     arrays: ArrayRecord

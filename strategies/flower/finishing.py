@@ -33,7 +33,7 @@ Deliver = Callable[[Iterator[Handed], Sequence[str]], Model | None]
 
 
 @dataclass(frozen=True)
-class Handover:
+class StrategyFinisher:
     """Flower's strategies trust their input, so they get uniform replies, and we check the result.
 
     `asked` is how many clients were sampled.

@@ -44,13 +44,13 @@ class Probe(Protocol):
         """Each example's class, if known."""
 
 
-def mean_loss(probe: Probe, model: Model) -> float:
-    """The cross-entropy on a probe's labelled examples. It is infinite for a broken model."""
+def losses(probe: Probe, model: Model) -> NDArray[np.float64]:
+    """The cross-entropy on each labelled example. It is infinite for a broken model."""
     logits = probe.logits(model).astype(float)
     if probe.labels is None or not np.isfinite(logits).all():
-        return np.inf
+        return np.full(len(logits), np.inf)
     true = logits[np.arange(len(logits)), probe.labels]
-    return float(np.mean(np.logaddexp.reduce(logits, axis=1) - true))
+    return np.asarray(np.logaddexp.reduce(logits, axis=1) - true)
 
 
 class Source(StrEnum):

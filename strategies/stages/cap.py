@@ -5,7 +5,7 @@ import numpy as np
 from pydantic import Field
 
 from fedthorn.strategies.core.defense import MANY, Round, State
-from fedthorn.strategies.core.knowledge import mean_loss
+from fedthorn.strategies.core.knowledge import losses
 from fedthorn.strategies.core.odd_sites import LARGE
 from fedthorn.strategies.core.overshoot import overshot
 from fedthorn.strategies.core.stage import Effect, remark
@@ -103,7 +103,7 @@ def _fits_reference(updates: Updates, row: int, round: Round) -> bool:
         return True
     largest = [at for at in np.argsort(-updates.counts, kind="stable") if at != row]
     own, *others = (
-        mean_loss(round.probe, updates.models[at]) for at in [row, *largest[:COMPARED_PEERS]]
+        losses(round.probe, updates.models[at]).mean() for at in [row, *largest[:COMPARED_PEERS]]
     )
     return bool(own <= 1.25 * np.median(others) + 0.1)
 

@@ -9,6 +9,7 @@ from fedthorn.strategies.core.memory import ClientMemory
 from fedthorn.strategies.core.odd_sites import OddSites
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.defenses.thorn.lessons import lone_lessons
+from fedthorn.strategies.defenses.thorn.needed import needed
 from fedthorn.strategies.defenses.thorn.signs import (
     CONTRARY,
     MAX_DEVIATIONS,
@@ -91,12 +92,20 @@ class Judge:
         excused[_CONTRARY] &= odd.vouched | (cosines > REVERSED)
 
         counting = np.where(excused, 0, suspicion)
+        suspected = counting[_LONE] > SUSPECT * self.limit
+        only_lone = self._beyond(counting.max(axis=0)) & (counting[:_LONE] <= self.limit).all(
+            axis=0
+        )
+        is_needed, entries = needed(updates, only_lone, round.probe, state)
+        state.update(entries)
+        counting[_LONE, is_needed] = 0
         scores = counting.max(axis=0)
         rejected = self._beyond(scores)
-        doubted = odd.teaches & ~odd.vouched & ~rejected & (suspicion[_LONE] > self.limit)
-        suspected = ~rejected & (counting[_LONE] > SUSPECT * self.limit)
-        reasons = list(map(self._reason, counting.T, suspicion.T, rejected, odd.excuses))
-        return Judgement(scores, rejected, doubted, suspected, reasons, state)
+        holds_class = (odd.teaches | is_needed) & ~odd.vouched
+        doubted = holds_class & ~rejected & (suspicion[_LONE] > self.limit)
+        excuses = np.where(is_needed, "the reference examples show that it is needed", odd.excuses)
+        reasons = list(map(self._reason, counting.T, suspicion.T, rejected, excuses))
+        return Judgement(scores, rejected, doubted, suspected & ~rejected, reasons, state)
 
     def _suspicion(self, means: list[Matrix], lone: Vector) -> Matrix:
         """A row for each finding: how much each client's remembered turns count against it."""

@@ -50,6 +50,6 @@ def _gaps(updates: Updates, round: Round, judgement: Judgement) -> Iterator[tupl
     for client in np.array(updates.ids)[judgement.doubted]:
         yield (
             f"teacher/{client}",
-            f"client {client} teaches what no peer does, as an attacker would, but it alone holds "
-            "a class, so it was kept. If you trust it, name it in the setting vouch.",
+            f"client {client} teaches what no peer does, as an attacker would, but it holds all or "
+            "most of a class, so it was kept. If you trust it, name it in the setting vouch.",
         )

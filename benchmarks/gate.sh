@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every run behind the shipped detector and docs/gate-results.md. Started again, it keeps finished runs.
-# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|gated|reference|distilbert
+# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|gated|distilbert
 set -euo pipefail
 text=(examples/imdb-small-bert.toml "data-dir=$1" reference=0)
 images=(examples/reference.toml "data-dir=$1" reference=0)
@@ -61,13 +61,6 @@ test)
 gated)
   attacked=("${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3)
   fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
-  ;;
-reference)
-  watched=(examples/imdb-small-bert.toml "data-dir=$1" test-samples=50 gate=default on-alarm=log)
-  fedthorn compare "${watched[@]}" attack=none seed=40,41,42 --out runs/gate-reference
-  fedthorn compare "${watched[@]}" attack=label-flip poison-rate=0.1 malicious-fraction=0.1 \
-    seed=44,45,46 --out runs/gate-reference
-  python benchmarks/highest_scores.py runs/gate-reference
   ;;
 distilbert)
   fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume-or-start

@@ -23,7 +23,7 @@ few-without)
   ;;
 digits) fedthorn gauntlet seed=3 defense=thorn --out runs/thorn-digits ;;
 many)
-  for attack in none cba fence mimic; do one "$attack" examples/reference.toml "attack=$attack"; done
+  for attack in mimic none cba; do one "$attack" examples/reference.toml "attack=$attack"; done
   one mimic-without examples/reference.toml attack=mimic reference=0
   ;;
 elsewhere)

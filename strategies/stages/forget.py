@@ -17,6 +17,8 @@ from fedthorn.strategies.numerics.threads import in_order
 # A rule sets this key in the state that it shares when it suspects that an attacker has been in.
 WARY = "wary"
 WARY_SHIFT = 0.025
+# Among many clients nobody is a suspect, so the server always forgets this many times as hard.
+AMONG_MANY = 6
 # The multiples of the strength that are tried for a shift, and on how many examples.
 FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
@@ -40,7 +42,8 @@ class Forget:
     and the bias keeps the mean output as it was. So a direction fades if it holds less than the
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
-    The server does this on its reference examples. Without any, fedthorn's own clients do it after
+    The server does this on its reference examples, at six times the strength among many clients.
+    Without any, fedthorn's own clients do it after
     training, each on its own data and more gently.
 
     With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
@@ -57,7 +60,10 @@ class Forget:
             return Effect(model)
         remembered = within(_START, round.state)
         start = remembered or {n: updates.base[n].copy() for n in updates.layout.parameters}
-        changed = self._as_asked(round.state).changes(model, start, round.probe)
+        step = self._as_asked(round.state)
+        if len(updates) >= MANY and step.shift is None:
+            step = replace(step, strength=AMONG_MANY * step.strength)
+        changed = step.changes(model, start, round.probe)
         return Effect({**model, **changed}, state={} if remembered else prefixed(_START, start))
 
     def client_step(self, number: int, sampled: int, state: State) -> "Forget | None":

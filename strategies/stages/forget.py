@@ -43,8 +43,7 @@ class Forget:
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
     The server does this on its reference examples, at six times the strength among many clients.
-    Without any, fedthorn's own clients do it after
-    training, each on its own data and more gently.
+    Without any, fedthorn's own clients do it after training, each on its own data and more gently.
 
     With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
     most that much. This costs accuracy, so `thorn` asks for it only when it has a suspect.

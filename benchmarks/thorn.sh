@@ -24,7 +24,6 @@ few-without)
 digits) fedthorn gauntlet seed=3 defense=thorn --out runs/thorn-digits ;;
 many)
   for attack in mimic none cba; do one "$attack" examples/reference.toml "attack=$attack"; done
-  one mimic-without examples/reference.toml attack=mimic reference=0
   ;;
 elsewhere)
   four=(clients=4 malicious-fraction=0.25 fraction-train=1.0 partition=iid rounds=20

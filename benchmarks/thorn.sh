@@ -37,8 +37,5 @@ elsewhere)
   three cifar "dataset=$1/cifar10" model=small-cnn
   ;;
 text) one text examples/imdb-small-bert.toml attack=cba defense=thorn reference=0 ;;
-keep)
-  python benchmarks/tables.py runs/thorn
-  for name in few digits; do cp "runs/thorn-$name/gauntlet.json" "benchmarks/results/thorn-$name.json"; done
-  ;;
+keep) python benchmarks/tables.py runs/thorn ;;
 esac

@@ -1,39 +1,28 @@
 """Labelled reference examples tell a site with most of a class from an attacker."""
 
 import numpy as np
+import pytest
+from flwr.serverapp.strategy import FedAvg
 
-from fedthorn import Reference, Thorn
+from fedthorn import Reference
+from fedthorn.strategies.core.validation import Submission, receive
+from fedthorn.strategies.defenses.thorn.needed import needed
 from tests.detectors.test_confidence import Network
-from tests.strategies.test_unlike_sites import (
-    TEST_X,
-    TEST_Y,
-    X,
-    Y,
-    federate,
-    figures,
-    sites_of,
-    turns_out,
-)
+from tests.strategies.test_unlike_sites import TEST_X, TEST_Y, federate, local_training, sites_of
+
+FIRST = np.array([True, False, False])
 
 
-def strict(labels):
-    """So strict that every lesson that stands out at all would be named."""
-    reference = Reference(Network(), TEST_X, labels)
-    return Thorn(reference=reference, lone=8, forget=None)
-
-
-def test_a_site_with_nearly_all_of_a_class_is_kept_and_named_in_a_note():
-    parts = np.array_split(np.flatnonzero(Y != 3), 3)
-    threes = np.split(np.flatnonzero(Y == 3), [-12, -6])
-    sites = [(X[rows], Y[rows]) for rows in map(np.concatenate, zip(parts, threes, strict=True))]
-    with_labels, without = strict(TEST_Y), strict(None)
-    recalls = [figures(federate(strategy, sites, 12))[1][3] for strategy in (with_labels, without)]
-    assert recalls[0] > recalls[1] + 0.1
-    assert turns_out(with_labels, "100") < 3 < turns_out(without, "100")
-    assert any("most of a class" in note for r in with_labels.reports for note in r.notes)
-
-
-def test_an_attacker_with_ordinary_data_is_not_needed():
-    strategy = strict(TEST_Y)
-    federate(strategy, sites_of("backdoor", 3))
-    assert turns_out(strategy, "100") > 20
+@pytest.mark.parametrize(("case", "expected"), [("sole", True), ("backdoor", False)])
+def test_a_site_is_needed_if_a_class_suffers_without_it_and_stays_so(case, expected):
+    sites, rng = sites_of(case, 3), np.random.default_rng(0)
+    base = federate(FedAvg(), sites[1:], rounds=5)
+    sent = [
+        Submission(str(number), local_training(base, x, y, rng), len(y))
+        for number, (x, y) in enumerate(sites)
+    ]
+    updates = receive(base, None, sent).updates
+    found, state = needed(updates, FIRST, Reference(Network(), TEST_X, TEST_Y), {})
+    assert found.tolist() == [expected, False, False]
+    assert needed(updates, ~FIRST, None, state)[0].tolist() == found.tolist()
+    assert not needed(updates, FIRST, Reference(Network(), TEST_X), {})[0].any()

@@ -96,7 +96,8 @@ class Judge:
         only_lone = self._beyond(counting.max(axis=0)) & (counting[:_LONE] <= self.limit).all(
             axis=0
         )
-        is_needed, entries = needed(updates, only_lone, round.probe, state)
+        # A large site helps every class by its size alone, whatever else it does.
+        is_needed, entries = needed(updates, only_lone & ~odd.large, round.probe, state)
         state.update(entries)
         counting[_LONE, is_needed] = 0
         scores = counting.max(axis=0)

@@ -11,9 +11,8 @@ from fedthorn.strategies.core.knowledge import Probe, losses
 from fedthorn.strategies.core.updates import Indices, Updates
 from fedthorn.strategies.numerics.arrays import Mask, Vector
 
-# What a site must save: a share of the whole loss, and so much of one class's. The clean
-# examples of an attacker with ordinary data save half as much at most.
-OF_ALL, OF_ONE_CLASS = 0.03, 0.8
+# What a site must save: a share of the whole loss, and so much of one class's.
+OF_ALL, OF_ONE_CLASS = 0.03, 1.2
 
 _NEEDED = "needed/"
 

@@ -91,7 +91,7 @@ class Thorn:
         else:
             step = flipped_sum(unit, by, self.mu, spared, spares_first=False)
 
-        notes, protected, told = warnings(updates, round, judgement)
+        notes, protected, told = warnings(updates, round, judgement, forgets=bool(self.forget))
         was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
         # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
         is_wary = (judgement.suspected | was_in & judgement.rejected).any()

@@ -14,9 +14,11 @@ from fedthorn.strategies.defenses.thorn.signs import MIN_FOR_QUARTILES
 TURNS_OUT = 3
 
 
-def warnings(updates: Updates, round: Round, judgement: Judgement) -> tuple[list[str], bool, State]:
+def warnings(
+    updates: Updates, round: Round, judgement: Judgement, *, forgets: bool
+) -> tuple[list[str], bool, State]:
     """The notes that are new, whether the round is protected, and what to remember."""
-    gaps = dict(_gaps(updates, round, judgement))
+    gaps = dict(_gaps(updates, round, judgement, forgets))
     notes = {f"told/{key}": f"This round was unprotected: {text}" for key, text in gaps.items()}
     state = {}
     for row, client in enumerate(updates.ids if len(updates) < MANY else ()):
@@ -33,10 +35,12 @@ def warnings(updates: Updates, round: Round, judgement: Judgement) -> tuple[list
     return list(new.values()), not gaps, state | dict.fromkeys(new, np.array(True))
 
 
-def _gaps(updates: Updates, round: Round, judgement: Judgement) -> Iterator[tuple[str, str]]:
+def _gaps(
+    updates: Updates, round: Round, judgement: Judgement, forgets: bool
+) -> Iterator[tuple[str, str]]:
     """Each reason why an attacker could have got through, under a key so that it is told once."""
     known, n = round.known, len(updates)
-    if MAJORITY <= n < MIN_FOR_QUARTILES and known.source == Source.NONE:
+    if MAJORITY <= n < MIN_FOR_QUARTILES and (known.source == Source.NONE or not forgets):
         advice = f"Clean examples on the server (reference=), or {MIN_FOR_QUARTILES} clients, would"
         yield "few", f"among {n} clients a quiet backdoor cannot be seen. {advice} protect it."
     shares = updates.shares(np.flatnonzero(~judgement.rejected))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedthorn.strategies.core.defense import Round, State
-from fedthorn.strategies.core.odd_sites import OddSites
+from fedthorn.strategies.core.odd_sites import OddSites, times_larger
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.geometry import typical
 from fedthorn.strategies.stages.cap import Cap, agreements
@@ -29,7 +29,7 @@ def excuses(updates: Updates, round: Round) -> tuple[dict[str, Excuse], State]:
     """The excuse of each node that has one, and the entries of the state that change."""
     counts, claims = Cap(earned=True).believed(updates, round)
     odd = OddSites.among(updates, counts, round)
-    longest = LONGEST * typical(updates.norms) * np.maximum(counts / typical(counts), 1)
+    longest = LONGEST * typical(updates.norms) * times_larger(counts)
     excused = (odd.teaches | odd.large) & (updates.norms <= longest)
     if excused.any():
         excused &= agreements(updates) > REVERSED

@@ -46,5 +46,10 @@ class OddSites:
         return np.select(list(reasons.values()), list(reasons), "")
 
 
+def times_larger(counts: Vector) -> Vector:
+    """Each count in median counts, and at least 1."""
+    return np.maximum(counts / typical(counts), 1)
+
+
 def are_large(counts: Vector) -> Mask:
     return counts > LARGE * typical(counts)

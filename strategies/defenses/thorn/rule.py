@@ -6,14 +6,14 @@ import numpy as np
 from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.core.defense import MAJORITY, MANY, Outcome, Round, State, by_weight
 from fedthorn.strategies.core.knowledge import Source
-from fedthorn.strategies.core.odd_sites import LARGE, OddSites
+from fedthorn.strategies.core.odd_sites import LARGE, OddSites, times_larger
 from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.defenses.thorn.flipping import flipped_sum, suits
 from fedthorn.strategies.defenses.thorn.judging import Judge, Judgement
 from fedthorn.strategies.defenses.thorn.warnings import warnings
 from fedthorn.strategies.numerics.arrays import Vector
-from fedthorn.strategies.numerics.geometry import ratio, typical
+from fedthorn.strategies.numerics.geometry import ratio
 from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.forget import WARY, Forget, clients_forget
 from fedthorn.strategies.stages.momentum import SLOWED, Momentum
@@ -125,7 +125,7 @@ class Thorn:
 
 def _allowances(counts: Vector, odd: OddSites) -> Vector:
     """How many times longer than the usual update each may be: more data means more steps."""
-    larger = np.maximum(counts / typical(counts), 1)
+    larger = times_larger(counts)
     by_size = np.maximum(np.sqrt(larger) if len(counts) < MANY else 1, larger / LARGE)
     return np.asarray(by_size * np.where(odd.teaches, TEACHERS_ALLOWANCE, 1))
 

@@ -52,6 +52,8 @@ class ScheduledStrategy(Defended):
     ) -> Iterable[Message]:
         self.round, nodes = server_round, self.clients.roll_call()
         chosen = sampled(list(nodes), self.config.sampled_of(len(nodes)), self.seed, server_round)
+        # Leaving clients out after the draw keeps everyone else's turns as they were.
+        chosen = self._asked(chosen) or sampled(self._asked(nodes), 1, self.seed, server_round)
         if server_round == 1 and (
             unknown := {*self.known.vouched, *self.known.sizes} - nodes.keys()
         ):
@@ -65,7 +67,13 @@ class ScheduledStrategy(Defended):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return self._messages(self.clients.roll_call(), arrays, MessageType.EVALUATE)
+        nodes = self.clients.roll_call()
+        asked = {client: nodes[client] for client in self._asked(nodes)}
+        return self._messages(asked, arrays, MessageType.EVALUATE)
+
+    def _asked(self, clients: Iterable[str]) -> list[str]:
+        left_out = names_in(self.config.without)
+        return [client for client in clients if client not in left_out]
 
     def _client_step(self, sampled: int) -> Forget | None:
         """Clients forget where the server has no examples to do it on."""

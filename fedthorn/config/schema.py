@@ -1,5 +1,6 @@
 """The one schema behind TOML files, the command line and `flwr run --run-config`."""
 
+import csv
 from collections.abc import Mapping
 from enum import Flag, auto
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +20,7 @@ class Mark(Flag):
 
     SPEC = auto()  # its value is name(option=value, ...), and may name a plugin
     PATH = auto()
+    SEVERAL = auto()  # its one value is a list of names, so a comparison does not vary it
     FREE_ON_RESUME = auto()  # it does not change what the finished rounds mean
     NOT_IDENTITY = auto()  # it does not make a run of a comparison another run
     PRIVATE = auto()  # the server's paths and protections are none of a site's business
@@ -87,6 +89,9 @@ class Config(Settings):
     data_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     text_column: str = "text"
     label_column: str = "label"
+    drop_columns: Annotated[str, Mark.SEVERAL] = ""
+    prompt_column: str = ""
+    response_column: str = ""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     partition: Annotated[str, Mark.SPEC] = "dirichlet(alpha=1.0)"
     samples_per_client: CountOrZero = 0
@@ -97,7 +102,9 @@ class Config(Settings):
     max_tokens: Annotated[int, Field(ge=8, le=8192)] = 128
 
     model: str = "small-cnn"
+    init: Annotated[str, Mark.PRIVATE] = ""
     train_layers: CountOrZero = 0
+    lora: Annotated[int, Field(ge=0, le=1024)] = 0
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     clients: Annotated[int, Field(ge=1, le=10_000)] = 20
@@ -109,6 +116,7 @@ class Config(Settings):
 
     local_epochs: Annotated[int, Field(ge=1, le=10_000)] = 2
     batch_size: Count = 16
+    optimizer: Literal["sgd", "adamw"] = "sgd"
     learning_rate: Positive = 0.02
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegative = 5e-4
@@ -129,9 +137,11 @@ class Config(Settings):
     )
     sizes: Annotated[str, Mark.FREE_ON_RESUME, Mark.PRIVATE] = ""
     vouch: Annotated[str, Mark.FREE_ON_RESUME, Mark.PRIVATE] = ""
+    without: Annotated[str, Mark.FREE_ON_RESUME, Mark.PRIVATE] = ""
     gate: Annotated[str, Mark.PRIVATE] = "off"
     on_alarm: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "exclude"
     save_sketches: Annotated[bool, Mark.PRIVATE] = False
+    history_mb: Annotated[NonNegative, Mark.LOCAL] = 32.0
 
     plugin_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     engine: Annotated[Literal["auto", "local", "ray"], Mark.LOCAL] = "auto"
@@ -145,9 +155,15 @@ class Config(Settings):
         values = super().to_dict()
         return values | {k: Position(values[k]) for k in CLASS_KEYS if isinstance(values[k], int)}
 
+    def dropped_columns(self) -> tuple[str, ...]:
+        """`drop-columns` is one row of CSV, so that a name with a comma can be quoted."""
+        rows = csv.reader(self.drop_columns.splitlines(), skipinitialspace=True)
+        return tuple(name.strip() for row in rows for name in row if name.strip())
+
     def sampled_of(self, available: int) -> int:
         """How many clients train in a round."""
         return max(1, int(self.fraction_train * available + 1e-9))
 
 
 KEYS = Config.key_names()
+LIST_KEYS = Config.keys_marked(Mark.SEVERAL)

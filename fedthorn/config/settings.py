@@ -1,11 +1,14 @@
 """Reading the settings that users write, in a TOML file or as key=value."""
 
+import csv
+import io
 import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedthorn.config.schema import LIST_KEYS
 from fedthorn.errors import InputError, printable
 
 MAX_FILE_BYTES = 1 << 20
@@ -66,7 +69,8 @@ def read_toml(path: Path) -> dict[str, object]:
             raise InputError(f"{path} nests lists or tables in '{printable(key)}'. {_FLAT}")
         if canonical_key(key) in settings:
             raise InputError(f"{path} gives the key '{printable(key)}' twice.")
-        settings[canonical_key(key)] = value
+        is_one_list = isinstance(value, list) and canonical_key(key) in LIST_KEYS
+        settings[canonical_key(key)] = _csv_row(value) if is_one_list else value
     return settings
 
 
@@ -77,6 +81,11 @@ def canonical_key(key: str) -> str:
 def without_auto(settings: Mapping[str, object]) -> dict[str, object]:
     """The value "auto" asks for a key's default."""
     return {key: value for key, value in settings.items() if str(value).lower() != "auto"}
+
+
+def _csv_row(names: Sequence[object]) -> str:
+    csv.writer(row := io.StringIO()).writerow(names)
+    return row.getvalue().strip()
 
 
 def _unquoted(value: str) -> str:

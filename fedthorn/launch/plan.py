@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from fedthorn.attacks import make_attack
-from fedthorn.config.schema import KEYS, Config, Mark
+from fedthorn.config.schema import KEYS, LIST_KEYS, Config, Mark
 from fedthorn.config.specs import split_outside_parentheses
 from fedthorn.errors import InputError
 from fedthorn.launch.resolve import resolve
@@ -48,7 +48,8 @@ def combinations(arguments: Sequence[str]) -> list[dict[str, object]]:
     """Lists in the config file, and values with commas on the command line, are varied."""
     from_file, typed = read_given(arguments)
     choices = {key: v if isinstance(v, list) else [v] for key, v in from_file.items()}
-    choices |= {key: split_outside_parentheses(value) for key, value in typed.items()}
+    for key, value in typed.items():
+        choices[key] = [value] if key in LIST_KEYS else split_outside_parentheses(value)
     for key, values in choices.items():
         if not values or "" in values:
             raise InputError(f"'{key}' has an empty value. Write {key}=a,b,c with no spaces.")

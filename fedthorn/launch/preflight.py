@@ -54,12 +54,14 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
 
 
 def _check_named_clients(config: Config) -> None:
-    for name in [*names_in(config.vouch), *sizes_in(config.sizes)]:
+    for name in [*names_in(config.vouch), *sizes_in(config.sizes), *names_in(config.without)]:
         if name not in map(str, range(config.clients)):
             raise InputError(
-                f"There is no client '{printable(name)}' to vouch for or to give a size. "
+                f"There is no client '{printable(name)}' to vouch for, give a size or leave out. "
                 f"Simulated clients are numbered from 0 to {config.clients - 1}."
             )
+    if len(set(names_in(config.without))) == config.clients:
+        raise InputError("without names every client, so none is left to train.")
 
 
 def _try_model(config: Config, shape: Shape, classes: int) -> None:

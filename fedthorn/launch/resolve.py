@@ -22,6 +22,9 @@ from fedthorn.strategies.core.defense import check_replies
 from fedthorn.tasks import catalog, classes
 from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
 
+# SGD with momentum wants a learning rate of about so many times AdamW's.
+_SGD_RATES = 20
+
 
 def resolve(settings: Mapping[str, object]) -> Config:
     """Fill in the defaults that suit the data and model, and refuse whatever cannot work.
@@ -36,15 +39,20 @@ def resolve(settings: Mapping[str, object]) -> Config:
     given = {key: value for key, value in given.items() if key not in CLASS_KEYS}
     if str(given.get("train-layers")).lower() == "all":
         del given["train-layers"]
-    if isinstance(given.get("device"), str):
-        given["device"] = str(given["device"]).lower()
+    for key in ("device", "optimizer"):
+        if isinstance(given.get(key), str):
+            given[key] = str(given[key]).lower()
 
     dataset = catalog.dataset_name(Config.checked(given).dataset)
     task = catalog.task_of(Config.checked(given | {"dataset": dataset}))
     config = _tidied(Config.checked({**task.preset(dataset), **given, "dataset": dataset}))
     _check_specs(config)
-    defaults = {k: value for k, value in task.derived(config, given).items() if k not in given}
-    config = Config.checked(config.to_dict() | defaults)
+    derived = task.derived(config, given)
+    suited = Config.checked({**task.preset(dataset), **derived})
+    defaults = (
+        {**derived, **_for_optimizer(config.optimizer, suited)} if "optimizer" in given else derived
+    )
+    config = Config.checked(config.to_dict() | {k: defaults[k] for k in defaults.keys() - given})
 
     if dataset in catalog.AT_SITES:
         chosen = {"target-class": 1, **classes.deferred(wanted)}
@@ -59,6 +67,14 @@ def resolve(settings: Mapping[str, object]) -> Config:
     return config
 
 
+def _for_optimizer(chosen: str, suited: Config) -> dict[str, float]:
+    """A task's defaults are for the optimiser that suits it. The other needs its own."""
+    if chosen == suited.optimizer:
+        return {}
+    scale, decay = (1 / _SGD_RATES, 0.01) if chosen == "adamw" else (_SGD_RATES, 5e-4)
+    return {"learning-rate": float(f"{suited.learning_rate * scale:.2g}"), "weight-decay": decay}
+
+
 def _tidied(config: Config) -> Config:
     """One spelling for each name, and absolute paths, since Flower runs in another folder."""
     values = config.to_dict()
@@ -69,6 +85,7 @@ def _tidied(config: Config) -> Config:
     values["data-dir"] = _absolute(config.data_dir or catalog.default_data_dir())
     values["model"] = catalog.model_name(config)
     values["reference"] = _reference(config)
+    values["init"] = "" if config.init.lower() in ("", "none") else _absolute(config.init)
     values["gate"] = config.gate.lower()
     if values["gate"] not in ("off", "default"):
         if not os.path.exists(os.path.expanduser(config.gate)):  # noqa: PTH110, PTH111

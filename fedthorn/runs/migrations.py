@@ -24,6 +24,14 @@ MEANT_BY_ABSENCE: Record = {
     "source-label": "",
     "target-label": "",
     "image-range": "0..65535",
+    "optimizer": "auto",
+    "init": "",
+    "lora": 0,
+    "without": "",
+    "history-mb": 32.0,
+    "drop-columns": "",
+    "prompt-column": "",
+    "response-column": "",
 }
 # Options whose default has changed since format 1, with the default of that time.
 _FIRST_DEFAULTS: dict[str, Record] = {
@@ -42,7 +50,11 @@ def is_stored(settings: Mapping[str, object]) -> bool:
 def stored_settings(settings: Mapping[str, Any]) -> Record:
     """A stored config, of any release, as settings that mean the same today."""
     first_format = 2 if any(key in settings for key in MEANT_BY_ABSENCE) else 1
-    return _with_positions(MEANT_BY_ABSENCE | as_meant_in(first_format, settings))
+    meant = _with_positions(MEANT_BY_ABSENCE | as_meant_in(first_format, settings))
+    if "optimizer" not in settings:  # transformers had AdamW, and read nothing but text
+        is_transformer = str(meant.get("model")).startswith(("distilbert", "hf:"))
+        meant["optimizer"] = "adamw" if is_transformer else "sgd"
+    return meant
 
 
 def as_meant_in(first_format: int, settings: Mapping[str, Any]) -> Record:

@@ -1,6 +1,7 @@
-"""The two forms of data: as loaded, and ready for a model."""
+"""The forms of data: as loaded, ready for a model, and new to a trained one."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -34,3 +35,11 @@ class Examples:
 
     def take(self, rows: Rows) -> Self:
         return type(self)(self.inputs[rows], self.labels[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class NewInputs:
+    """Encoded inputs with no labels. `names` are columns that tell them apart, such as "file"."""
+
+    inputs: NDArray[Any]
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)

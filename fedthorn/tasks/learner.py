@@ -88,8 +88,7 @@ class Learner:
             batch = torch.from_numpy(rows).to(self.device)
             optimizer.zero_grad()
             with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-                logits = self.network.logits(inputs[batch])
-                loss = nn.functional.cross_entropy(logits, labels[batch])
+                loss = self.network.loss(inputs[batch], labels[batch])
             scaler.scale(hooks.loss(self.model, loss)).backward()
             scaler.step(cast(torch.optim.Optimizer, optimizer))
             scaler.update()

@@ -1,11 +1,13 @@
-"""A torch module, with the way to feed it and to optimise it."""
+"""A torch module, with the way to feed it, to optimise it and to read its answers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
-from fedthorn.tasks.optimizers import Optimizer
+from fedthorn.tasks.optimizers import OPTIMIZERS, Optimizer
 
 
 class Network(ABC):
@@ -16,5 +18,16 @@ class Network(ABC):
     def logits(self, inputs: Tensor) -> Tensor:
         """A row of class scores for each encoded input, whatever else is in the batch."""
 
-    @abstractmethod
-    def optimizer(self, parameters: list[nn.Parameter], config: Config) -> Optimizer: ...
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(self.logits(inputs), labels)
+
+    def optimizer(self, parameters: list[nn.Parameter], config: Config) -> Optimizer:
+        return OPTIMIZERS[config.optimizer](parameters, config)
+
+    def answers(self, inputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
+        """The columns that `fedthorn predict` writes for a batch. The first is the answer."""
+        logits = self.logits(inputs).float()
+        return {
+            "label": [classes[number] for number in logits.argmax(dim=1).tolist()],
+            "confidence": logits.softmax(dim=1).amax(dim=1).tolist(),
+        }

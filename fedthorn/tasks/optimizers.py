@@ -1,5 +1,6 @@
 """The optimisers of local training."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -64,3 +65,9 @@ class AdamW(torch.optim.AdamW):
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         super().zero_grad(set_to_none)
+
+
+OPTIMIZERS: dict[str, Callable[[list[nn.Parameter], Config], Optimizer]] = {
+    "sgd": Sgd,
+    "adamw": AdamW,
+}

@@ -1,7 +1,7 @@
 """What a kind of data must know about itself. Quick to import, as each kind's own class is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +12,11 @@ from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.errors import InputError
 from fedthorn.tasks.cache import files_in
-from fedthorn.tasks.examples import Examples, Shape, Source
+from fedthorn.tasks.examples import Examples, NewInputs, Shape, Source
 
 if TYPE_CHECKING:
     from fedthorn.tasks.network import Network
+    from fedthorn.tasks.trained import Trained
 
 
 class Task(ABC):
@@ -53,7 +54,11 @@ class Task(ABC):
 
     @abstractmethod
     def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
-        """Refuse settings that do not fit, and give the defaults that follow from the files."""
+        """Refuse settings that do not fit, and give the defaults that follow from the files.
+
+        Here or in `preset`, give the `optimizer` that suits the model and that one's
+        `learning-rate`, whichever the user chose.
+        """
 
     @abstractmethod
     def load(self, config: Config) -> Source: ...
@@ -128,3 +133,30 @@ class Task(ABC):
     @abstractmethod
     def is_proven(self, config: Config) -> bool:
         """Whether the model is known to train on all such data, so that it needs no trial."""
+
+    def keep(self, config: Config, network: "Network", folder: Path) -> None:  # noqa: B027
+        """Write what prediction needs beside the weights, classes, input shape and settings.
+
+        That may be a tokenizer, or a pretrained model's architecture. It is handed on with the
+        run, so it holds no weights and nothing about single sites.
+        """
+
+    def kept(self, config: Config, folder: Path) -> Config:
+        """Settings with which `network`, `encode` and `new_inputs` read only what `keep` wrote.
+
+        The folder may come from a stranger. The network's weights are replaced once it is built.
+        """
+        return config
+
+    def new_inputs(self, config: Config, shape: Shape, given: object) -> Iterator[NewInputs]:
+        """A `Path` or data in memory, prepared as in training, in parts of a bounded size.
+
+        There is one input for each that was given, blank ones too, in their order.
+        """
+        raise InputError(f"A model of {self.name} cannot predict.")
+
+    def export(self, model: "Trained", folder: Path) -> None:
+        """Write the model, its classes and its preprocessing, for use without fedthorn."""
+        from fedthorn.tasks.program import write_program
+
+        write_program(model, folder)

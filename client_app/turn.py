@@ -1,16 +1,18 @@
 """One client's turn in one round."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
 from fedthorn.attacks import make_attack
-from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.roles import attacking, attendance, claimed_sizes, coalition
+from fedthorn.attacks.attack import AttackContext, Memory
+from fedthorn.attacks.roles import at_work, attendance, claimed_sizes, insiders, is_control
 from fedthorn.attacks.scenarios import scenario_of
+from fedthorn.attacks.triggers.learned import LearnedTrigger
+from fedthorn.attacks.workbench import Workbench
 from fedthorn.client_app.duties import Duty, forget, in_turn, strategy_duties
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.numerics.arrays import Vector
@@ -27,6 +29,7 @@ class Result:
     arrays: Model
     examples: int
     loss: float
+    memory: Memory = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,30 @@ class _Work:
 
 
 def take_turn(
-    data: Data, client: int, number: int, base: Model, duties: Sequence[Duty] = ()
+    data: Data,
+    client: int,
+    number: int,
+    base: Model,
+    duties: Sequence[Duty] = (),
+    memory: Memory | None = None,
 ) -> Result:
-    """`duties` are a defense's steps on the client, which attackers skip."""
-    if client in attacking(data.config, data, number):
-        return _coalition_in(data, number, base).attack(client)
+    """`duties` are a defense's steps on the client, which attackers skip.
+
+    `memory` is what the attackers kept from earlier rounds. Their results hold the next one.
+    """
+    if client not in at_work(data.config, data, number):
+        return _honest_turn(data, client, number, base, duties)
+    coalition = _coalition_in(data, number, base, memory or {})
+    if is_control(data.config):
+        result = _honest_turn(data, client, number, base, duties)
+    else:
+        result = coalition.attack(client)
+    return replace(result, memory=coalition.memory)
+
+
+def _honest_turn(
+    data: Data, client: int, number: int, base: Model, duties: Sequence[Duty]
+) -> Result:
     share = data.share(client)
     work = _Work(client, share, len(share), data.config.local_epochs, duties)
     return _train(make_learner(data.config, data), data, number, base, work)
@@ -72,17 +94,27 @@ def _train(learner: Learner, data: Data, number: int, base: Model, work: _Work) 
 class _Coalition:
     """What the attackers that one simulation worker serves have in common in a round."""
 
-    def __init__(self, data: Data, number: int, base: Model) -> None:
+    def __init__(self, data: Data, number: int, base: Model, earlier: Memory) -> None:
         self.config, self.data, self.number, self.base = data.config, data, number, base
         self.learner = make_learner(data.config, data)
         self.layout = self.learner.layout
-        self.members = coalition(data.config)
+        self.members, self.earlier = insiders(data.config), earlier
         self.sizes = claimed_sizes(data.config, data)
         self._honest: dict[int, Result] = {}
         self._spare: Learner | None = None
 
+    @cached_property
+    def memory(self) -> Memory:
+        """Every worker works it out alike, so it does not matter which of them serves whom."""
+        first, memory = at_work(self.config, self.data, self.number)[0], self.earlier
+        ctx = self._context(first, memory, "learning")
+        if isinstance(trigger := ctx.scenario.trigger, LearnedTrigger):
+            memory = {**memory, **trigger.learn(ctx)}
+        ctx = self._context(first, memory, "remembering")
+        return {**memory, **make_attack(self.config.attack).remember(ctx)}
+
     def attack(self, client: int) -> Result:
-        attack, ctx = make_attack(self.config.attack), self._context(client)
+        attack, ctx = make_attack(self.config.attack), self._context(client, self.memory, "attack")
         if attack.trains_honestly:
             result = self._honest_result(ctx.rank)
         else:
@@ -112,16 +144,30 @@ class _Coalition:
     def _delta(self, result: Result) -> Vector:
         return self.layout.flatten(result.arrays) - self.layout.flatten(self.base)
 
-    def _context(self, client: int) -> AttackContext:
+    def _bench(self, client: int) -> Workbench:
+        def train(examples: Examples, start: Model, hooks: Hooks | None) -> Model:
+            size, epochs = self.sizes[client], self.config.local_epochs
+            work = _Work(client, examples, size, epochs, attack=hooks or Hooks())
+            return _train(self.learner, self.data, self.number, start, work).arrays
+
+        return Workbench(
+            learner=self.learner,
+            model=self.base,
+            examples=lambda rank: self.data.share(self.members[rank]),
+            honest_model=lambda rank: self._honest_result(rank).arrays,
+            train=train,
+        )
+
+    def _context(self, client: int, memory: Memory, purpose: str) -> AttackContext:
         config, sizes = self.config, self.sizes
         pool = len(self.data.active)
         count = config.sampled_of(pool)
         others = (count - 1) * (sum(sizes) - sizes[client]) / max(1, pool - 1)
         return AttackContext(
-            scenario=scenario_of(config, self.data),
+            scenario=scenario_of(config, self.data, memory),
             round=self.number,
             rank=self.members.index(client),
-            rng=stream(config.seed, "attack", self.number, client),
+            rng=stream(config.seed, purpose, self.number, client),
             data_rng=stream(config.seed, "poison", client),
             base=self.layout.flatten(self.base),
             sampled=count,
@@ -132,17 +178,22 @@ class _Coalition:
             forget=lambda strength: forget(
                 self.learner, self.data.share(client), self.base, Forget(strength)
             ),
+            bench=self._bench(client),
         )
 
 
 _latest: list[_Coalition] = []
 
 
-def _coalition_in(data: Data, number: int, base: Model) -> _Coalition:
+def _coalition_in(data: Data, number: int, base: Model, memory: Memory) -> _Coalition:
     """Colluders served by one worker train each other's honest updates only once."""
     for known in _latest:
-        same_base = all(np.array_equal(known.base.get(name, ()), base[name]) for name in base)
-        if (known.data, known.number) == (data, number) and same_base:
+        same_start = _same(known.base, base) and _same(known.earlier, memory)
+        if (known.data, known.number) == (data, number) and same_start:
             return known
-    _latest[:] = [_Coalition(data, number, base)]
+    _latest[:] = [_Coalition(data, number, base, memory)]
     return _latest[0]
+
+
+def _same(one: Model, other: Model) -> bool:
+    return one.keys() == other.keys() and all(np.array_equal(one[k], other[k]) for k in one)

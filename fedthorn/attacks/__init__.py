@@ -14,9 +14,14 @@ from fedthorn.attacks.evasions.shrink import Shrink
 from fedthorn.attacks.evasions.spa import Spa
 from fedthorn.attacks.evasions.spanned import Spanned
 from fedthorn.attacks.untargeted.alie import Alie
+from fedthorn.attacks.untargeted.fang import Fang
+from fedthorn.attacks.untargeted.gaussian import Gaussian
 from fedthorn.attacks.untargeted.ipm import Ipm
 from fedthorn.attacks.untargeted.label_flip import LabelFlip
 from fedthorn.attacks.untargeted.min_max import MinMax
+from fedthorn.attacks.untargeted.min_sum import MinSum
+from fedthorn.attacks.untargeted.poisonedfl import PoisonedFl
+from fedthorn.attacks.untargeted.sign_flip import SignFlip
 from fedthorn.config.specs import build
 from fedthorn.errors import InputError
 
@@ -29,6 +34,11 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "alie": Alie,
     "ipm": Ipm,
     "min-max": MinMax,
+    "min-sum": MinSum,
+    "sign-flip": SignFlip,
+    "gaussian": Gaussian,
+    "fang": Fang,
+    "poisonedfl": PoisonedFl,
     "neurotoxin": Neurotoxin,
     "constrained": Constrained,
     "fence": Fence,

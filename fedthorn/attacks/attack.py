@@ -1,6 +1,6 @@
 """What an attacker can do, and what it knows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -10,6 +10,7 @@ from pydantic import Field
 
 from fedthorn.attacks.triggers.marks import Square
 from fedthorn.attacks.triggers.trigger import Trigger
+from fedthorn.attacks.workbench import Workbench
 from fedthorn.config.specs import Count
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Layout
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Attendance = Callable[[int], Sequence[int]]
+# What the attackers keep from round to round. MEMORY names it in messages and in checkpoints.
+Memory = Mapping[str, NDArray[Any]]
+MEMORY = "attackers"
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Scenario:
         word_tokens: A word's token ids, if the data is text.
         seed: The same for attackers and evaluation, for triggers with a random pattern.
         edge_cases: Under `trigger=edge-case`, the attackers' rare inputs and the held-out ones.
+        memory: The one thing that changes: what `remember` and the trigger's `learn` last gave.
     """
 
     dataset: str
@@ -46,6 +51,7 @@ class Scenario:
     trigger: Trigger = field(default_factory=Square)
     seed: int = 0
     edge_cases: tuple[Examples, Examples] | None = None
+    memory: Memory = field(default_factory=dict)
 
     def is_source(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
         return is_source(labels, self.source_class, self.target_class)
@@ -70,6 +76,7 @@ class AttackContext:
         layout: Where each parameter lies in a vector.
         forget: Applies the stage `forget` with this strength to the model in training, on the
             attacker's clean examples.
+        bench: A model and the coalition's examples, to try things out on.
     """
 
     scenario: Scenario
@@ -84,6 +91,7 @@ class AttackContext:
     attendance: Attendance
     layout: Layout
     forget: Callable[[float], None]
+    bench: Workbench
     _memo: dict[str, Any] = field(default_factory=dict)
 
     def honest_updates(self) -> Matrix:
@@ -112,6 +120,13 @@ class Attack:
     odd_site: bool = False
     claim: Annotated[float, Field(gt=0, le=0.99)] | None = None
     min_attackers: ClassVar[int] = 0
+
+    def remember(self, ctx: AttackContext) -> Memory:
+        """Arrays to put in `scenario.memory`, for all attackers, in this round and later ones.
+
+        It comes before anyone trains, and `ctx` is that of the round's first attacker.
+        """
+        return {}
 
     def poison(self, data: Examples, ctx: AttackContext) -> Examples:
         """The data to train on. `data` is a copy, free to change."""
@@ -153,6 +168,13 @@ class Attack:
                 f"This attack needs {self.min_attackers} attackers who collude, and has "
                 f"{attackers}. Raise malicious-fraction or clients."
             )
+
+    def check_model(self, layout: Layout, scenario: Scenario) -> None:
+        """Raise InputError, before the run, with what the model lacks for this attack."""
+
+    @property
+    def checks_model(self) -> bool:
+        return self._overrides("check_model")
 
     @property
     def has_trigger(self) -> bool:

@@ -5,6 +5,8 @@ from functools import lru_cache, partial
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import Honest
 from fedthorn.attacks.backdoor import Backdoor
+from fedthorn.attacks.triggers import make_trigger
+from fedthorn.attacks.triggers.learned import LearnedTrigger
 from fedthorn.config.schema import Config
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
@@ -16,9 +18,29 @@ from fedthorn.tasks.partitions import ODD_SITE, make_partition
 @lru_cache(maxsize=8)
 def coalition(config: Config) -> list[int]:
     """The attackers' partitions, by rank. Any share above zero gives at least one."""
+    attacked = config.malicious_fraction and not isinstance(make_attack(config.attack), Honest)
+    return _drawn(config) if attacked else []
+
+
+@lru_cache(maxsize=8)
+def insiders(config: Config) -> list[int]:
+    """Who shares the attackers' memory, by rank.
+
+    Under `attack=none` those who would have attacked still learn a trigger, but train honestly.
+    """
+    return _drawn(config) if is_control(config) else coalition(config)
+
+
+def is_control(config: Config) -> bool:
+    return isinstance(make_attack(config.attack), Honest) and learns_trigger(config)
+
+
+def learns_trigger(config: Config) -> bool:
+    return config.trigger != "auto" and isinstance(make_trigger(config.trigger), LearnedTrigger)
+
+
+def _drawn(config: Config) -> list[int]:
     attack = make_attack(config.attack)
-    if isinstance(attack, Honest) or not config.malicious_fraction:
-        return []
     count = max(1, int(config.malicious_fraction * config.clients + 0.5))
     order = [int(c) for c in stream(config.seed, "roles").permutation(config.clients)]
     if attack.odd_site or make_partition(config.partition).has_odd_site:
@@ -30,15 +52,20 @@ def coalition(config: Config) -> list[int]:
 def attendance(config: Config, data: Data, round_: int) -> list[int]:
     """The ranks of the attackers that are sampled in a round. They share the server's seed."""
     present = sampled(data.active, config.sampled_of(len(data.active)), config.seed, round_)
-    return [rank for rank, member in enumerate(coalition(config)) if member in present]
+    return [rank for rank, member in enumerate(insiders(config)) if member in present]
 
 
 @lru_cache(maxsize=1)  # every client asks, in every round
+def at_work(config: Config, data: Data, round_: int) -> list[int]:
+    """The insiders that do more than train honestly in a round."""
+    members = insiders(config)
+    ranks = make_attack(config.attack).strikers(round_, partial(attendance, config, data))
+    return [members[rank] for rank in ranks]
+
+
 def attacking(config: Config, data: Data, round_: int) -> list[int]:
     """The partitions that attack in a round."""
-    members = coalition(config)
-    ranks = make_attack(config.attack).strikers(round_, partial(attendance, config, data))
-    return sorted(members[rank] for rank in ranks)
+    return sorted(at_work(config, data, round_)) if coalition(config) else []
 
 
 def unarmed(config: Config, data: Data) -> list[int]:

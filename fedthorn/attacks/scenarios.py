@@ -3,9 +3,9 @@
 import numpy as np
 
 from fedthorn.attacks import make_attack
-from fedthorn.attacks.attack import Honest, Scenario
+from fedthorn.attacks.attack import Honest, Memory, Scenario
 from fedthorn.attacks.backdoor import Backdoor
-from fedthorn.attacks.roles import coalition
+from fedthorn.attacks.roles import insiders, learns_trigger
 from fedthorn.attacks.triggers import TRIGGERS, make_trigger
 from fedthorn.attacks.triggers.trigger import Trigger
 from fedthorn.config.schema import Config
@@ -48,7 +48,7 @@ def measures_success(config: Config) -> bool:
     return config.trigger != "auto" or make_attack(config.attack).has_trigger
 
 
-def scenario_of(config: Config, data: Data) -> Scenario:
+def scenario_of(config: Config, data: Data, memory: Memory | None = None) -> Scenario:
     rare, take = data.edge_cases, data.everything.take
     return Scenario(
         dataset=config.dataset,
@@ -56,24 +56,34 @@ def scenario_of(config: Config, data: Data) -> Scenario:
         source_class=config.source_class,
         target_class=config.target_class,
         poison_rate=config.poison_rate,
-        attackers=len(coalition(config)),
+        attackers=len(insiders(config)),
         word_tokens=task_of(config).word_tokens(config),
         trigger=trigger_of(config),
         seed=config.seed,
         edge_cases=(take(rare.for_attackers), take(rare.held_out)) if rare else None,
+        memory=memory or {},
     )
 
 
-def probe_of(config: Config, data: Data) -> Examples | None:
+def probe_of(config: Config, data: Data, memory: Memory | None = None) -> Examples | None:
     """Inputs with the labels that an attacker wants, or None if the run has no trigger."""
     if not measures_success(config):
         return None
-    attack, scenario = make_attack(config.attack), scenario_of(config, data)
+    attack, scenario = make_attack(config.attack), scenario_of(config, data, memory)
     return (scenario.trigger if isinstance(attack, Honest) else attack).probe(data.test, scenario)
 
 
+def check_deployable(config: Config) -> None:
+    if learns_trigger(config):
+        raise InputError(
+            f"trigger={config.trigger} is learned by the attackers, so only a simulation can "
+            "measure it. Use a fixed trigger, such as patch."
+        )
+
+
 def check_probe(config: Config, data: Data) -> None:
-    """Make the probe once before the run, so that a trigger that cannot work is refused."""
+    """Make the probe once before the run, so that a backdoor that cannot work is refused."""
+    _check_model(config, data)
     name = f"The trigger of attack={config.attack} trigger={config.trigger}"
     try:
         probe = probe_of(config, data)
@@ -96,3 +106,16 @@ def check_probe(config: Config, data: Data) -> None:
             f"{name} turns inputs of {clean.dtype} {clean.shape[1:]} into {made.dtype} "
             f"{made.shape[1:]}. It must keep their type and shape."
         )
+
+
+def _check_model(config: Config, data: Data) -> None:
+    if (attack := make_attack(config.attack)).checks_model:
+        from fedthorn.tasks.learner import make_learner
+
+        layout, scenario = make_learner(config, data).layout, scenario_of(config, data)
+        try:
+            attack.check_model(layout, scenario)
+        except InputError as lack:
+            raise InputError(
+                f"The attack '{config.attack}' does not fit the model '{config.model}': {lack}."
+            ) from None

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from fedthorn.attacks.attack import Attack, AttackContext
-from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio
 
 
@@ -26,11 +26,12 @@ class MinMax(Attack):
         mean = honest.mean(axis=0)
         away = -{"mean": mean, "sign": np.sign(mean), "std": honest.std(axis=0)}[self.direction]
         away = ratio(away, np.linalg.norm(away))
-        offsets = honest - mean
+        forged: Vector = mean + self._distance(honest - mean, away) * away
+        return forged
+
+    def _distance(self, offsets: Matrix, away: Vector) -> float:
         gram = offsets @ offsets.T
         squares, along = np.diag(gram), offsets @ away
         widest = (squares[:, None] + squares[None, :] - 2 * gram).max()
         # For each honest update, the positive root of |distance x away - offset|^2 = widest.
-        distance = (along + np.sqrt(np.maximum(along**2 + widest - squares, 0))).min()
-        forged: Vector = mean + distance * away
-        return forged
+        return float((along + np.sqrt(np.maximum(along**2 + widest - squares, 0))).min())

@@ -1,0 +1,53 @@
+"""The model and data on which attackers try things out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedthorn.errors import InputError
+from fedthorn.strategies.core.layers import Layer
+from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.tasks.examples import Examples
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.learner import Hooks, Learner
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """For the hooks `remember`, `learn` and `forge`. In the others, `learner` is busy training.
+
+    Attributes:
+        learner: A model to load any arrays into.
+        model: The global model's arrays, buffers included.
+        examples: A copy of the clean examples of a member of the coalition.
+        honest_model: The arrays that a member would send if it were honest.
+        train: The arrays after as many steps as this attacker's honest turn takes, on these
+            examples, from these arrays, with these hooks or None.
+    """
+
+    learner: "Learner"
+    model: Model
+    examples: Callable[[int], Examples]
+    honest_model: Callable[[int], Model]
+    train: Callable[[Examples, Model, "Hooks | None"], Model]
+
+
+def joined(*parts: Examples) -> Examples:
+    return Examples(
+        np.concatenate([part.inputs for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+    )
+
+
+def last_layers(layout: Layout, classes: int) -> tuple[Layer, Layer]:
+    """The trained layer before the one that scores the classes, and that one."""
+    layers = Layer.all_in(layout)
+    for at in reversed(range(1, len(layers))):
+        if layers[at].outputs == classes and len(layout.parameters[layers[at].weight]) == 2:
+            return layers[at - 1], layers[at]
+    raise InputError(
+        "it needs a linear layer with an output for each class, and a trained layer before it"
+    )

@@ -13,7 +13,7 @@ from fedthorn.strategies.chains import DefenseLike
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.defended import Defended, OnRound
 
-_INHERITED = ("seed", "buffers", "out", "resume", "tensorboard")
+_INHERITED = ("seed", "buffers", "out", "resume", "tensorboard", "history_mb")
 
 
 class AnomalyGate(Defended):

@@ -34,6 +34,7 @@ from fedthorn.strategies.core.pipeline import (
     kept,
 )
 from fedthorn.strategies.core.stage import Stage
+from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.validation import Intake, receive
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.delivery import Delivery
@@ -76,12 +77,15 @@ class Defended(Strategy):
         out: A folder for the run's records, report and checkpoints.
         resume: Go on from the last checkpoint in `out`, or start if it holds no run.
         tensorboard: Also write the figures for TensorBoard, in `out`.
+        history_mb: The most disk space, in `out`, for the history that lets an audit name
+            clients. 0 keeps none.
 
     Attributes:
         reports: Every round's `RoundReport` so far.
         state: The defense's memory, as named arrays.
         review: If set, it sees each round's validated replies first. It returns None, or a reason
             to keep the model.
+        witness: If set, it is shown each round's valid updates.
     """
 
     def __new__(cls, strategy: object = None, *_: Any, **__: Any) -> Self:
@@ -103,6 +107,7 @@ class Defended(Strategy):
         out: str | Path | None = None,
         resume: bool = False,
         tensorboard: bool = False,
+        history_mb: float = 32,
     ) -> None:
         if not is_strategy(strategy):
             name = type(self).__name__
@@ -114,11 +119,12 @@ class Defended(Strategy):
         self.on_round, self.buffers = on_round, buffers
         self.seed = secrets.randbits(63) if seed is None else seed
         self.out = None if out is None else Path(out)
-        self.resume, self.tensorboard = resume, tensorboard
+        self.resume, self.tensorboard, self.history_mb = resume, tensorboard, history_mb
         self.follower = Follower(self) if self.out else None
         self.state: State = {}
         self.reports: list[RoundReport] = []
         self.review: Review | None = None
+        self.witness: Callable[[Updates], object] | None = None
         self.names = Names()
         self.sent_round: SentRound | None = None
         self._uncollected_bytes = 0
@@ -197,6 +203,8 @@ class Defended(Strategy):
         """Take validated replies through the pipeline, and publish the round's report."""
         if intake.first and self.wrapped.is_private:
             raise InputError(f"{self.wrapped.name} needs an initial model to clip updates against.")
+        if self.witness and not intake.first:
+            self.witness(intake.updates)
         if why := self.review and self.review(number, intake):
             result = kept(intake, number, self.state, why)
         else:

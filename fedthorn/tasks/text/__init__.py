@@ -27,6 +27,7 @@ _PRESET = {
     "rounds": 10,
     "partition": "iid",
     "local-epochs": 1,
+    "optimizer": "adamw",
     "weight-decay": 0.01,
 }
 _VECTOR_SIZE = 2048

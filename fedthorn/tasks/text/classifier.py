@@ -9,7 +9,7 @@ from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks.examples import PADDING
 from fedthorn.tasks.network import Network
-from fedthorn.tasks.optimizers import AdamW, Optimizer
+from fedthorn.tasks.optimizers import Optimizer
 from fedthorn.tasks.text.pretrained import library, repository, tokenizer
 
 # Padding at the end changes nothing for these. Others read the last position, or convolve or pool
@@ -46,8 +46,8 @@ class TextClassifier(Network):
         # small model's time. A GPU would add up the sparse one in no fixed order.
         vocabulary = _vocabulary(self.module)
         if vocabulary is not None:
-            vocabulary.sparse = vocabulary.weight.is_cpu
-        return AdamW(parameters, config)
+            vocabulary.sparse = vocabulary.weight.is_cpu and config.optimizer == "adamw"
+        return super().optimizer(parameters, config)
 
     def _forward(self, tokens: Tensor) -> Tensor:
         present = tokens != PADDING

@@ -46,5 +46,5 @@ def share_machine(configs: Sequence[Config]) -> tuple[int, list[int]]:
 
 def _room(configs: Sequence[Config]) -> int:
     """How many processes fit in the free memory."""
-    each = max(task_of(config).worker_bytes for config in configs)
+    each = max(task_of(config).worker_memory(config) for config in configs)
     return psutil.virtual_memory().available // each

@@ -17,7 +17,7 @@ from fedthorn.runs.folder import RunFolder
 
 _HOST_MODULE = "fedthorn.server_app.engines.host"
 # Slow to import, and safe to import before a fork. Users' plugins may be neither.
-_SHARED_IMPORTS = ("torch", "torchvision", "transformers")
+_SHARED_IMPORTS = ("torch", "torchvision", "transformers", "timm")
 _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     # Otherwise asking whether there is a GPU initialises CUDA, which rules out a fork.

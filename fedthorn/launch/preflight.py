@@ -1,5 +1,7 @@
 """The slower checks, which load the data and build the model, still before anything starts."""
 
+import numpy as np
+
 from fedthorn.attacks.scenarios import check_probe, measures_success
 from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config
@@ -7,10 +9,11 @@ from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks import labels
-from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
+from fedthorn.tasks.catalog import AT_SITES, is_path, load_source, task_of
 from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
 from fedthorn.tasks.examples import Shape
 from fedthorn.tasks.reference_examples import reference_examples
+from fedthorn.tasks.stored import Stored, check_readable
 
 
 def preflight(config: Config, *, deployed: bool = False) -> None:
@@ -41,6 +44,10 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
         _check_named_clients(config)
     if is_path(str(config.reference)) and not is_test_set:  # whose sites may add classes
         reference_examples(config, load(config))
+    if isinstance(load_source(config).inputs, Stored):
+        data = load(config)
+        used = [data.rows.test, data.rows.root, *([] if deployed else data.shares)]
+        check_readable(data.everything.inputs, np.concatenate(used))
     if measures_success(config):
         check_probe(config, load(config))
     # Building a model takes seconds, which those that fit all data of their kind can spare.

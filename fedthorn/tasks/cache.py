@@ -14,18 +14,31 @@ from fedthorn.errors import InputError
 from fedthorn.runs.files import replacing
 
 
+def default_data_dir() -> Path:
+    return user_cache_path("fedthorn") / "data"
+
+
+def private_shelf(name: str) -> Path:
+    """It holds the user's data in another form, so only its owner may read it."""
+    shelf = user_cache_path("fedthorn") / name
+    shelf.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return shelf
+
+
+def key_of(parts: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for part in map(str, parts):
+        digest.update(f"{len(part)} {part}".encode(errors="surrogatepass"))
+    return digest.hexdigest()
+
+
 def cached(
     depends_on: Iterable[object], make: Callable[[], NDArray[Any]], shelf: str = "prepared"
 ) -> NDArray[Any]:
-    digest = hashlib.sha256()
-    for part in map(str, depends_on):
-        digest.update(f"{len(part)} {part}".encode(errors="surrogatepass"))
-    path = user_cache_path("fedthorn") / shelf / f"{digest.hexdigest()}.npy"
+    path = private_shelf(shelf) / f"{key_of(depends_on)}.npy"
     with suppress(OSError, ValueError, EOFError):  # it is missing, or cut short
         return _mapped(path)
     array = make()
-    # This is the user's data in another form, so only its owner may read it.
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.save(file, array)
     return _mapped(path)
@@ -45,10 +58,10 @@ def files_in(place: Path) -> dict[str, Path]:
 def versions(paths: Iterable[Path]) -> list[str]:
     """What changes whenever a file does. A copy can keep its mtime, but not its ctime."""
     try:
-        stats = [(path, path.stat()) for path in paths]
+        stats = ((path, path.stat()) for path in paths)
+        return [f"{path} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in stats]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return [f"{path} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for path, s in stats]
 
 
 def _mapped(path: Path) -> NDArray[Any]:

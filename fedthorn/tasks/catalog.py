@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, printable, unknown
+from fedthorn.tasks.cache import default_data_dir as default_data_dir
 from fedthorn.tasks.examples import Source
 from fedthorn.tasks.images import Images
 from fedthorn.tasks.task import Task
@@ -51,7 +50,7 @@ def model_name(config: Config) -> str:
     name, task = config.model, task_of(config)
     if name.startswith("hf:"):
         name = _hub_name(name)
-    elif not is_plugin(name):
+    elif not is_plugin(name.partition("(")[0]):
         name = name.lower().replace("_", "-").replace("vgg-9", "vgg9")
         if name not in MODELS:
             raise unknown("model", config.model, [*MODELS, "hf:ORG/NAME"])
@@ -70,10 +69,6 @@ def _hub_name(given: str) -> str:
 
 def is_path(dataset: str) -> bool:
     return Path(dataset).is_absolute()
-
-
-def default_data_dir() -> Path:
-    return user_cache_path("fedthorn") / "data"
 
 
 def class_names(config: Config) -> tuple[str, ...]:

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.tasks.stored import taken
+
 Rows = NDArray[np.intp]
 Shape = tuple[int, ...]
 
@@ -34,7 +36,7 @@ class Examples:
         return len(self.labels)
 
     def take(self, rows: Rows) -> Self:
-        return type(self)(self.inputs[rows], self.labels[rows])
+        return type(self)(taken(self.inputs, rows), self.labels[rows])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """A model on its device: loading and reading its arrays, training it, and predicting."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -40,6 +40,7 @@ class Learner:
             raise InputError(f"The model '{config.model}' has no parameters to train.")
         # Frozen parameters are the same everywhere, and tied ones need sending only once.
         unsent = dict(self.model.named_parameters(remove_duplicate=False)).keys() - self.trainable
+        unsent |= self.network.frozen_buffers
         self.sent = [name for name in self._state() if name not in unsent]
         self.initial = self.arrays()
         self.layout = Layout({name: tuple(p.shape) for name, p in self.trainable.items()})
@@ -82,13 +83,16 @@ class Learner:
         self.model.train()
         optimizer = self.network.optimizer(list(self.trainable.values()), self.config)
         scaler = torch.GradScaler(self.device.type, enabled=self.half == torch.float16)
-        inputs, labels = self._on_device(data, keep_as)
+        resident = self._on_device(data, keep_as)
         total = torch.zeros((), device=self.device)
         for rows in _batches(len(data), self.config.batch_size, steps, seed):
-            batch = torch.from_numpy(rows).to(self.device)
+            inputs, labels = (
+                torch.as_tensor(part[rows], device=self.device)
+                for part in resident or (data.inputs, data.labels)
+            )
             optimizer.zero_grad()
             with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
-                loss = self.network.loss(inputs[batch], labels[batch])
+                loss = self.network.loss(inputs, labels)
             scaler.scale(hooks.loss(self.model, loss)).backward()
             scaler.step(cast(torch.optim.Optimizer, optimizer))
             scaler.update()
@@ -101,22 +105,27 @@ class Learner:
     @torch.no_grad()  # what a module keeps from inference mode could not be trained with later
     def logits(self, data: Examples) -> NDArray[np.float32]:
         self.model.eval()
-        batches = torch.tensor(data.inputs).split(self.network.prediction_batch)
-        logits = [self.network.logits(batch.to(self.device)) for batch in batches]
-        return torch.cat(logits).float().cpu().numpy()
+        return torch.cat(list(map(self.network.logits, self.batches(data)))).float().cpu().numpy()
+
+    def batches(self, data: Examples) -> Iterator[Tensor]:
+        """The inputs in order, each batch read when it is needed."""
+        size = self.network.prediction_batch
+        for start in range(0, max(1, len(data)), size):
+            yield torch.tensor(data.inputs[start : start + size], device=self.device)
 
     def _state(self) -> dict[str, Tensor]:
         """A module's extra state can be anything, and stays where it is."""
         state = self.model.state_dict()
         return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
-    def _on_device(self, data: Examples, name: Hashable) -> tuple[Tensor, Tensor]:
-        if name in self._resident:
-            return self._resident[name]
-        inputs, labels = (torch.tensor(x, device=self.device) for x in (data.inputs, data.labels))
-        if name is not None and has_room_for_data(self.device):
+    def _on_device(self, data: Examples, name: Hashable) -> tuple[Tensor, Tensor] | None:
+        is_new = name is not None and name not in self._resident
+        if is_new and isinstance(data.inputs, np.ndarray) and has_room_for_data(self.device):
+            inputs, labels = (
+                torch.tensor(part, device=self.device) for part in (data.inputs, data.labels)
+            )
             self._resident[name] = inputs, labels
-        return inputs, labels
+        return self._resident.get(name)
 
 
 def _to_numpy(tensor: Tensor) -> NDArray[Any]:

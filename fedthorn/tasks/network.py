@@ -13,6 +13,8 @@ from fedthorn.tasks.optimizers import OPTIMIZERS, Optimizer
 class Network(ABC):
     module: nn.Module
     prediction_batch: int
+    # The statistics of frozen layers, which never change and so need not travel.
+    frozen_buffers: frozenset[str] = frozenset()
 
     @abstractmethod
     def logits(self, inputs: Tensor) -> Tensor:

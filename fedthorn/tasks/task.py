@@ -60,6 +60,9 @@ class Task(ABC):
         `learning-rate`, whichever the user chose.
         """
 
+    def worker_memory(self, config: Config) -> int:
+        return self.worker_bytes
+
     @abstractmethod
     def load(self, config: Config) -> Source: ...
 

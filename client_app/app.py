@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedthorn.attacks.attack import MEMORY
 from fedthorn.client_app.assignment import assignment, is_simulated, site_of
 from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
@@ -69,7 +70,12 @@ def train(message: Message, context: Context) -> Message:
         content["worker"] = ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
     base = decode(message.content.array_records["arrays"])
     duties = [Forgetting(task.forget)] if task.forget else []
-    result = take_turn(task.data, task.client, task.round, base, duties)
+    # Simulated attackers collude through the engine. A deployed one keeps its memory to itself.
+    given, kept = (message.content, content) if is_simulated(context) else (context.state,) * 2
+    memory = decode(given.array_records.get(MEMORY, ArrayRecord()))
+    result = take_turn(task.data, task.client, task.round, base, duties, memory)
+    if result.memory:
+        kept[MEMORY] = encode(result.memory)
     metrics = MetricRecord({"num-examples": result.examples, "train-loss": result.loss})
     content.update({"arrays": encode(result.arrays), "metrics": metrics})
     return Message(content, reply_to=message)

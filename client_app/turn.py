@@ -144,7 +144,7 @@ class _Coalition:
     def _delta(self, result: Result) -> Vector:
         return self.layout.flatten(result.arrays) - self.layout.flatten(self.base)
 
-    def _bench(self, client: int) -> Workbench:
+    def _bench(self, client: int, memory: Memory) -> Workbench:
         def train(examples: Examples, start: Model, hooks: Hooks | None) -> Model:
             size, epochs = self.sizes[client], self.config.local_epochs
             work = _Work(client, examples, size, epochs, attack=hooks or Hooks())
@@ -155,6 +155,7 @@ class _Coalition:
             model=self.base,
             examples=lambda rank: self.data.share(self.members[rank]),
             honest_model=lambda rank: self._honest_result(rank).arrays,
+            view_of=lambda rank: self._context(self.members[rank], memory, "attack"),
             train=train,
         )
 
@@ -178,7 +179,7 @@ class _Coalition:
             forget=lambda strength: forget(
                 self.learner, self.data.share(client), self.base, Forget(strength)
             ),
-            bench=self._bench(client),
+            bench=self._bench(client, memory),
         )
 
 

@@ -3,12 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from fedthorn.attacks.roles import unarmed
+from fedthorn.attacks.attack import MEMORY
+from fedthorn.attacks.roles import learns_trigger, unarmed
 from fedthorn.attacks.scenarios import probe_of
 from fedthorn.config import plugins
 from fedthorn.config.schema import Config
@@ -56,14 +58,18 @@ class _Experiment(Loop):
         )
         data = self.clients.data
         self.learner = make_learner(config, data)
-        probe = probe_of(config, data)
+        if recorder.checkpoint:
+            self.clients.attack_memory = recorder.checkpoint.parts.get(MEMORY, {})
+        probe = probe_of(config, data, self.clients.attack_memory)
         self.samples = task_of(config).samples(config, probe.inputs) if probe else []
         self.evaluator = Evaluator(
             self.learner, data.test, probe, config.source_class, data.odd_test
         )
         super().__init__(ScheduledStrategy(config, self.clients, self.learner), grid, recorder)
         if recorder.checkpoint:
-            self.strategy.restore(recorder.checkpoint.parts)
+            self.strategy.restore(
+                {k: v for k, v in recorder.checkpoint.parts.items() if k != MEMORY}
+            )
         self.strategy.review = self._review
         self.missed_quorums = 0
         recorder.facts |= {"classes": data.classes, "device": self.learner.device.type}
@@ -88,6 +94,9 @@ class _Experiment(Loop):
     def memory(self) -> Mapping[str, Any]:
         return self.clients.memory()
 
+    def parts(self) -> Mapping[str, Model]:
+        return {MEMORY: self.clients.attack_memory} if self.clients.attack_memory else {}
+
     def _evaluate(self, number: int, arrays: ArrayRecord) -> Record:
         self.learner.load(decode(arrays))
         has_test_set = len(self.evaluator.test) > 0
@@ -95,6 +104,10 @@ class _Experiment(Loop):
             if has_test_set:
                 self.evaluator.check_sound()
             return {}
+        if learns_trigger(self.config):
+            probe = probe_of(self.config, self.clients.data, self.clients.attack_memory)
+            self.evaluator = replace(self.evaluator, probe=probe)
+            self.samples = task_of(self.config).samples(self.config, probe.inputs) if probe else []
         if has_test_set:
             figures = self.evaluator.measure()
         else:

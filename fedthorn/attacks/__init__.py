@@ -4,15 +4,19 @@ from collections.abc import Callable
 
 from fedthorn.attacks.attack import Attack, Honest
 from fedthorn.attacks.evasions.cba import Cba
+from fedthorn.attacks.evasions.chameleon import Chameleon
 from fedthorn.attacks.evasions.constrained import Constrained
+from fedthorn.attacks.evasions.critical_layers import CriticalLayers
 from fedthorn.attacks.evasions.dba import Dba
 from fedthorn.attacks.evasions.fence import Fence
 from fedthorn.attacks.evasions.mimic import Mimic
 from fedthorn.attacks.evasions.neurotoxin import Neurotoxin
 from fedthorn.attacks.evasions.offset import Offset
+from fedthorn.attacks.evasions.pgd import Pgd
 from fedthorn.attacks.evasions.shrink import Shrink
 from fedthorn.attacks.evasions.spa import Spa
 from fedthorn.attacks.evasions.spanned import Spanned
+from fedthorn.attacks.evasions.three_d_fed import ThreeDFed
 from fedthorn.attacks.untargeted.alie import Alie
 from fedthorn.attacks.untargeted.fang import Fang
 from fedthorn.attacks.untargeted.gaussian import Gaussian
@@ -41,6 +45,10 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "poisonedfl": PoisonedFl,
     "neurotoxin": Neurotoxin,
     "constrained": Constrained,
+    "pgd": Pgd,
+    "critical-layers": CriticalLayers,
+    "chameleon": Chameleon,
+    "3dfed": ThreeDFed,
     "fence": Fence,
     "shrink": Shrink,
     "mimic": Mimic,

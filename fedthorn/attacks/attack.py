@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
+    from fedthorn.tasks.learner import Learner
+
 T = TypeVar("T")
 Attendance = Callable[[int], Sequence[int]]
 # What the attackers keep from round to round. MEMORY names it in messages and in checkpoints.
@@ -169,7 +171,7 @@ class Attack:
                 f"{attackers}. Raise malicious-fraction or clients."
             )
 
-    def check_model(self, layout: Layout, scenario: Scenario) -> None:
+    def check_model(self, learner: "Learner", scenario: Scenario) -> None:
         """Raise InputError, before the run, with what the model lacks for this attack."""
 
     @property

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from fedthorn.attacks.attack import Attack, AttackContext, Scenario
-from fedthorn.tasks.examples import Examples
+from fedthorn.attacks.workbench import pooled
+from fedthorn.tasks.examples import Examples, Rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +25,25 @@ class Backdoor(Attack):
 
     def probe(self, test: Examples, scenario: Scenario) -> Examples:
         return scenario.trigger.probe(test, scenario)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CraftedBackdoor(Backdoor):
+    """Trains its backdoor in its own way, on `ctx.bench`. `forge` is given its honest update."""
+
+    @property
+    def trains_honestly(self) -> bool:
+        return True
+
+    def poisoned(self, rank: int, ctx: AttackContext) -> tuple[Examples, Rows]:
+        """A member's examples once it has poisoned them, and the rows that carry the backdoor."""
+        clean = ctx.bench.examples(rank).labels
+        data = self.poison(ctx.bench.examples(rank), ctx.bench.view_of(rank))
+        is_new = np.ones(len(data), bool)
+        is_new[: len(clean)] = data.labels[: len(clean)] != clean
+        return data, np.flatnonzero(is_new)
+
+    def triggered(self, ctx: AttackContext) -> Examples:
+        """A sample of the whole coalition's poisoned examples."""
+        members = (self.poisoned(rank, ctx) for rank in range(ctx.scenario.attackers))
+        return pooled(members, ctx.rng)

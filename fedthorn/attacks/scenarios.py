@@ -100,7 +100,7 @@ def check_probe(config: Config, data: Data) -> None:
         )
     if config.trigger == "auto":
         return
-    made, clean = np.asarray(probe.inputs), data.test.inputs
+    made, clean = np.asarray(probe.inputs[:2]), data.test.inputs
     if (made.shape[1:], made.dtype) != (clean.shape[1:], clean.dtype):
         raise InputError(
             f"{name} turns inputs of {clean.dtype} {clean.shape[1:]} into {made.dtype} "
@@ -112,9 +112,9 @@ def _check_model(config: Config, data: Data) -> None:
     if (attack := make_attack(config.attack)).checks_model:
         from fedthorn.tasks.learner import make_learner
 
-        layout, scenario = make_learner(config, data).layout, scenario_of(config, data)
+        learner, scenario = make_learner(config, data), scenario_of(config, data)
         try:
-            attack.check_model(layout, scenario)
+            attack.check_model(learner, scenario)
         except InputError as lack:
             raise InputError(
                 f"The attack '{config.attack}' does not fit the model '{config.model}': {lack}."

@@ -1,6 +1,6 @@
 """The model and data on which attackers try things out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layers import Layer
-from fedthorn.strategies.core.layout import Layout, Model
-from fedthorn.tasks.examples import Examples
+from fedthorn.strategies.core.layout import Model
+from fedthorn.tasks.examples import Examples, Rows
 
 if TYPE_CHECKING:
+    from fedthorn.attacks.attack import AttackContext
     from fedthorn.tasks.learner import Hooks, Learner
 
 
@@ -24,6 +25,7 @@ class Workbench:
         model: The global model's arrays, buffers included.
         examples: A copy of the clean examples of a member of the coalition.
         honest_model: The arrays that a member would send if it were honest.
+        view_of: A member's own context, as at the start of its turn.
         train: The arrays after as many steps as this attacker's honest turn takes, on these
             examples, from these arrays, with these hooks or None.
     """
@@ -32,6 +34,7 @@ class Workbench:
     model: Model
     examples: Callable[[int], Examples]
     honest_model: Callable[[int], Model]
+    view_of: Callable[[int], "AttackContext"]
     train: Callable[[Examples, Model, "Hooks | None"], Model]
 
 
@@ -42,9 +45,18 @@ def joined(*parts: Examples) -> Examples:
     )
 
 
-def last_layers(layout: Layout, classes: int) -> tuple[Layer, Layer]:
+def pooled(
+    members: Iterable[tuple[Examples, Rows]], rng: np.random.Generator, most: int = 128
+) -> Examples:
+    """A sample of these rows of each member's examples."""
+    parts = [data.take(rng.permutation(rows)[:most]) for data, rows in members]
+    pool = joined(*parts)
+    return pool.take(rng.permutation(len(pool))[:most])
+
+
+def last_layers(learner: "Learner", classes: int) -> tuple[Layer, Layer]:
     """The trained layer before the one that scores the classes, and that one."""
-    layers = Layer.all_in(layout)
+    layout, layers = learner.layout, Layer.all_in(learner.layout)
     for at in reversed(range(1, len(layers))):
         if layers[at].outputs == classes and len(layout.parameters[layers[at].weight]) == 2:
             return layers[at - 1], layers[at]

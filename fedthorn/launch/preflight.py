@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedthorn.attacks.scenarios import check_probe, measures_success
+from fedthorn.attacks.scenarios import check_deployable, check_probe, measures_success
 from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
@@ -24,6 +24,8 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
         from fedthorn.tasks.devices import usable_gpus
 
         usable_gpus(config.device)
+    if deployed:
+        check_deployable(config)
     task = task_of(config)
     if deployed and config.dataset in AT_SITES:
         if root_set_size(config):

@@ -35,19 +35,25 @@ class Recorder:
         self.facts = folder.summary()
         self.facts["versions"] = dict(_versions())
         self._checksums: dict[str, str] = {}
+        self._samples: Sequence[Record] = ()
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
         self._board = TensorBoard(folder.path / "tensorboard") if tensorboard else None
 
     def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
         """Put the folder in step with the checkpoint, whose whole `model` this is."""
         self.folder.rewind(self.records, self._summary())
-        if samples:
-            write_text(self.folder.path / SAMPLES, json.dumps(samples))
-            self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
+        self.show(samples)
         if self._board:
             self._board.restart(self.records)
         self.checkpoint = None  # it is as large as the model, and then some
         self._publish(model)
+
+    def show(self, samples: Sequence[Record]) -> None:
+        """Store triggered inputs for the report. A learned trigger's change in every round."""
+        if samples and samples is not self._samples:
+            self._samples = samples
+            write_text(self.folder.path / SAMPLES, json.dumps(samples))
+            self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
 
     def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
         """The round counts once the summary is written. Until then, resuming repeats it."""

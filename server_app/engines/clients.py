@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from flwr.app import Message
 
+from fedthorn.attacks.attack import Memory
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.runs.folder import Record
 from fedthorn.tasks.data import Data
@@ -16,11 +17,13 @@ class Clients(Protocol):
         data: The server's own: its test set, which may be empty, and its root set.
         seed: For sampling and for the defense's noise.
         patience: How many rounds in a row may miss the quorum before the run fails.
+        attack_memory: What simulated attackers keep across rounds. No defense sees it.
     """
 
     data: Data
     seed: int
     patience: int
+    attack_memory: Memory
 
     def roll_call(self) -> Mapping[str, int | None]:
         """Every client that can be sampled, with its node, or None if it is offline."""

@@ -12,6 +12,7 @@ import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedthorn.attacks.attack import Memory
 from fedthorn.attacks.scenarios import measures_success
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.schema import Config, Mark
@@ -43,6 +44,7 @@ class Deployed:
 
     def __init__(self, grid: Grid, config: Config, memory: Mapping[str, Any]) -> None:
         self.grid, self.config = grid, config
+        self.attack_memory: Memory = {}
         # Sites know config.seed, so they could predict whatever was drawn from it.
         self.seed: int = memory.get("seed") or secrets.randbits(63)
         self.sites: list[str] = list(memory.get("sites", ()))

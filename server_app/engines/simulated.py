@@ -1,20 +1,24 @@
 """Simulated clients, on either engine, named by their partitions."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from flwr.app import Message
+import numpy as np
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedthorn.attacks.roles import attacking, coalition
+from fedthorn.attacks.attack import MEMORY, Memory
+from fedthorn.attacks.roles import at_work, attacking, coalition
 from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
-from fedthorn.launch.flower_internals import CLIENT_RAISED
+from fedthorn.launch.flower_internals import CLIENT_RAISED, with_content
 from fedthorn.runs.folder import Record
 from fedthorn.server_app.engines.nursery import worker_died
 from fedthorn.server_app.engines.on_ray import few_at_a_time
+from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import steps_per_epoch
 
@@ -34,6 +38,7 @@ class Simulated:
         self.data, self.seed = prepare(config), config.seed
         self._round, self._at_once = 0, at_once
         self._devices: set[str] = set(memory.get("devices", ()))
+        self.attack_memory: Memory = {}
 
     def roll_call(self) -> Mapping[str, int | None]:
         return {str(client): self.nodes[str(client)] for client in self.data.active}
@@ -43,7 +48,7 @@ class Simulated:
         return Instructions(config=self.config, round=round_)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        timeout = self.config.round_timeout
+        timeout, messages = self.config.round_timeout, self._with_attack_memory(messages)
         if self._at_once:
             replies = few_at_a_time(self.grid, messages, self._at_once, timeout)
         else:
@@ -53,14 +58,29 @@ class Simulated:
                 self._check_survivable(reply)
             elif worker := reply.content.pop("worker", None):
                 self._devices.add(str(worker["device"]))
+                if kept := reply.content.array_records.pop(MEMORY, None):
+                    self.attack_memory = decode(kept)  # the same in every attacker's reply
         return replies
+
+    def _with_attack_memory(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The attackers get copies, so that the strategy's own messages never hold it."""
+        if not self.attack_memory:
+            return messages
+        nodes = {self.nodes[str(c)] for c in at_work(self.config, self.data, self._round)}
+        memory = {MEMORY: encode(self.attack_memory)}
+        return [
+            with_content(message, RecordDict({**message.content, **memory}))
+            if message.metadata.dst_node_id in nodes
+            else message
+            for message in messages
+        ]
 
     def _check_survivable(self, failure: Message) -> None:
         """An exception costs an honest client its turn. Anything else ends the run."""
         reason = printable(failure.error.reason, 500)
         if failure.error.code != CLIENT_RAISED:  # Ray never replaces a worker, and keeps using it
             raise worker_died(f"is gone, perhaps for lack of memory ({reason})")
-        for client in attacking(self.config, self.data, self._round):
+        for client in at_work(self.config, self.data, self._round):
             if self.nodes[str(client)] == failure.metadata.src_node_id:
                 raise RunError(
                     f"The attacker {client} crashed in round {self._round}, so the figures would "
@@ -82,6 +102,15 @@ class Simulated:
             "client_devices": sorted(self._devices),
             "attackers": [str(client) for client in sorted(coalition(self.config))],
             "skipped_clients": {str(client): "it holds no training examples" for client in idle},
+            "class_counts": self._class_counts,
+        }
+
+    @cached_property
+    def _class_counts(self) -> dict[str, list[int]]:
+        labels, classes = self.data.everything.labels, len(self.data.classes)
+        return {
+            str(client): np.bincount(labels[share], minlength=classes).tolist()
+            for client, share in enumerate(self.data.shares)
         }
 
     def memory(self) -> Mapping[str, Any]:

@@ -51,6 +51,10 @@ class Loop(ABC):
         """What the checkpoint keeps beside the strategy's state."""
         return {}
 
+    def parts(self) -> Mapping[str, Model]:
+        """The same for named groups of arrays."""
+        return {}
+
     def run(self, arrays: ArrayRecord, rounds: int) -> ArrayRecord:
         """Train up to round `rounds`, from the recorder's checkpoint or else from `arrays`.
 
@@ -91,9 +95,10 @@ class Loop(ABC):
         return arrays if merged is None else merged, metrics, record
 
     def _record(self, recorder: Recorder, record: Record, model: Model) -> None:
-        parts = {"model": model, **self.strategy.snapshot()}
+        parts = {"model": model, **self.strategy.snapshot(), **self.parts()}
         recorder.facts |= self.facts()
         checkpoint = Checkpoint(record["round"], parts, self.memory())
+        recorder.show(self.samples)
         recorder.add(record, checkpoint, self.published(model))
 
 

@@ -1,6 +1,8 @@
 """Triggers: the changes to an input that a backdoor responds to."""
 
+from fedthorn.attacks.triggers.a3fl import A3fl
 from fedthorn.attacks.triggers.edge_case import EdgeCase
+from fedthorn.attacks.triggers.iba import Iba
 from fedthorn.attacks.triggers.marks import Cross, Patch, Square
 from fedthorn.attacks.triggers.overlays import Blend, Frequency, Sig
 from fedthorn.attacks.triggers.trigger import Trigger
@@ -17,6 +19,8 @@ TRIGGERS: dict[str, type[Trigger]] = {
     "sig": Sig,
     "warp": Warp,
     "frequency": Frequency,
+    "a3fl": A3fl,
+    "iba": Iba,
     "word": Word,
     "sentence": Sentence,
     "word-pair": WordPair,

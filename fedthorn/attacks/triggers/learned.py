@@ -4,10 +4,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fedthorn.attacks.triggers.trigger import Trigger
+from fedthorn.attacks.workbench import pooled
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fedthorn.attacks.attack import AttackContext, Memory
+    from fedthorn.tasks.learner import Learner
+
+BATCH = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,3 +25,23 @@ class LearnedTrigger(Trigger, ABC):
     @abstractmethod
     def learn(self, ctx: "AttackContext") -> "Memory":
         """As an attack's `remember`, and just before it."""
+
+
+def source_batches(ctx: "AttackContext") -> list["Tensor"]:
+    """A sample of the coalition's clean inputs of the source class, as floats on the device."""
+    import torch
+
+    everyone = map(ctx.bench.examples, range(ctx.scenario.attackers))
+    sources = ((own, np.flatnonzero(ctx.scenario.is_source(own.labels))) for own in everyone)
+    inputs = torch.tensor(pooled(sources, ctx.rng).inputs, device=ctx.bench.learner.device)
+    return list(inputs.float().split(BATCH)) if len(inputs) else []
+
+
+def towards_target(
+    learner: "Learner", inputs: "Tensor", ctx: "AttackContext"
+) -> tuple["Tensor", float]:
+    """The loss of giving these inputs the target label, and the share that get it."""
+    learner.model.eval()
+    logits, target = learner.network.logits(inputs), ctx.scenario.target_class
+    hits = logits.argmax(dim=1) == target
+    return -logits.log_softmax(dim=1)[:, target].mean(), float(hits.float().mean())

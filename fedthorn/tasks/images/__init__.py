@@ -61,7 +61,10 @@ class Images(Task):
     site_dataset = "site-images"
     datasets = _DATASETS
     models = _MODELS
-    triggers = ("square", "cross", "patch", "blend", "sig", "warp", "frequency", "edge-case")
+    triggers = (
+        *("square", "cross", "patch", "blend", "sig", "warp", "frequency"),
+        *("a3fl", "iba", "edge-case"),
+    )
     worker_bytes = 1 << 30
     size_advice = "For your own images, image-size and image-channels set the shape."
 

@@ -1,0 +1,97 @@
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedthorn.attacks.attack import AttackContext, Scenario
+from fedthorn.attacks.backdoor import CraftedBackdoor
+from fedthorn.attacks.workbench import last_layers
+from fedthorn.config.specs import Count, Positive
+from fedthorn.strategies.numerics.arrays import Vector
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedthorn.tasks.learner import Learner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chameleon(CraftedBackdoor):
+    """A backdoor whose features lie among those of the target class, so that it lasts.
+
+    All but the last layer train for `encoder_epochs` on a supervised contrastive loss, in which
+    anchors with the target label count `weight` times. The last layer alone then trains as usual
+    for `head_epochs`. Each batch is joined by a few poisoned examples, and a few clean ones of the
+    target class. The optimiser is the run's.
+
+    Dai and Li, Chameleon: Adapting to Peer Images for Planting Durable Backdoors, 2023.
+    """
+
+    encoder_epochs: Count = 10
+    head_epochs: Count = 5
+    temperature: Positive = 0.07
+    weight: Positive = 2.0
+
+    def check_model(self, learner: "Learner", scenario: Scenario) -> None:
+        last_layers(learner, scenario.classes)
+
+    def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
+        learner, target = ctx.bench.learner, ctx.scenario.target_class
+        head = last_layers(ctx.bench.learner, ctx.scenario.classes)[1]
+        features: list[Tensor] = []
+
+        def contrastive(inputs: "Tensor", labels: "Tensor") -> "Tensor":
+            layer = learner.model.get_submodule(head.weight.rpartition(".")[0])
+            with layer.register_forward_pre_hook(lambda _, given: features.append(given[0])):
+                learner.network.logits(inputs)
+            weights = 1 + (self.weight - 1) * (labels == target)
+            return contrastive_loss(features.pop().flatten(1), labels, weights, self.temperature)
+
+        learner.load(ctx.bench.model)
+        in_head = ctx.layout.parameters.keys() & {head.weight, head.bias}
+        encoder = (name for name in ctx.layout.parameters if name not in in_head)
+        self._train(encoder, contrastive, self.encoder_epochs, ctx)
+        self._train(sorted(in_head), learner.network.loss, self.head_epochs, ctx)
+        return ctx.layout.flatten(learner.arrays()) - ctx.base
+
+    def _train(
+        self,
+        names: Iterable[str],
+        loss: Callable[["Tensor", "Tensor"], "Tensor"],
+        epochs: int,
+        ctx: AttackContext,
+    ) -> None:
+        import torch
+
+        from fedthorn.tasks.learner import steps_per_epoch
+        from fedthorn.tasks.randomness import seed_rng
+
+        learner, (data, poisoned) = ctx.bench.learner, self.poisoned(ctx.rank, ctx)
+        peers = np.setdiff1d(np.flatnonzero(data.labels == ctx.scenario.target_class), poisoned)
+        parameters, size = [learner.trainable[name] for name in names], learner.config.batch_size
+        optimizer = learner.network.optimizer(parameters, learner.config)
+        seed_rng(learner.device, int(ctx.rng.integers(2**63)))
+        learner.model.train()
+        for _ in range(epochs * steps_per_epoch(len(data), size)):
+            few = (ctx.rng.permutation(rows)[: 1 + size // 8] for rows in (poisoned, peers))
+            batch = data.take(np.concatenate([ctx.rng.choice(len(data), max(2, size)), *few]))
+            given = (torch.tensor(x, device=learner.device) for x in (batch.inputs, batch.labels))
+            optimizer.zero_grad()
+            torch.autograd.backward(loss(*given), inputs=parameters)
+            optimizer.step()
+        learner.model.zero_grad()
+
+
+def contrastive_loss(
+    features: "Tensor", labels: "Tensor", weights: "Tensor", temperature: float
+) -> "Tensor":
+    """Khosla et al.'s SupCon: the weighted mean over the anchors that have a partner."""
+    import torch
+
+    unit = torch.nn.functional.normalize(features.float())
+    itself = torch.eye(len(unit), dtype=torch.bool, device=unit.device)
+    log_chances = (unit @ unit.T / temperature).masked_fill(itself, -torch.inf).log_softmax(dim=1)
+    partners = (labels[:, None] == labels) & ~itself
+    losses = -log_chances.where(partners, 0).sum(dim=1) / partners.sum(dim=1).clamp(min=1)
+    return (weights * losses).sum() / partners.any(dim=1).sum().clamp(min=1)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fedthorn.strategies.core.layout import Layout
+from fedthorn.strategies.core.products import layout_of_products
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Matrix
 from fedthorn.strategies.numerics.geometry import quantiles
@@ -28,6 +29,7 @@ def named_layers(layout: Layout) -> dict[str, list[str]]:
 
 
 def layer_sizes(layout: Layout) -> dict[str, int]:
+    layout = layout_of_products(layout)
     return {
         layer: sum(int(np.prod(layout.parameters[name])) for name in names)
         for layer, names in named_layers(layout).items()

@@ -22,6 +22,7 @@ from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.ledger import Ledger
 from fedthorn.strategies.core.memory import prefixed, within
 from fedthorn.strategies.core.merge import copied, merged_model
+from fedthorn.strategies.core.products import LAST_ADAPTERS, Products
 from fedthorn.strategies.core.stage import Effect, GateEffect, Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.validation import Intake, InvalidReplyError, read_only, valid_model
@@ -34,7 +35,7 @@ STAGE = "@stage/"
 GATE = "@gate/"
 _ALARM_DEFENSE = f"{GATE}defense/"
 MOST_ASKED = "@most-asked"
-_RESERVED = (STAGE, GATE, MOST_ASKED)
+_RESERVED = (STAGE, GATE, MOST_ASKED, LAST_ADAPTERS)
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ class Pipeline:
     @property
     def is_mean(self) -> bool:
         return bool(getattr(self.rule, "is_mean", False))
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is the control, which averages every array as Flower's FedAvg does."""
+        return self.is_mean and not self.stages and not self.gate
 
     @property
     def combines(self) -> bool:
@@ -110,6 +116,10 @@ class Finisher(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it adds noise that is sized for the replies as they were sent."""
+
     def finish_combined(self, replies: Updates, model: Model, counted: Sequence[str]) -> Model:
         """From one model, into which the `counted` clients went."""
 
@@ -125,11 +135,17 @@ def defend(
     state: State,
     known: Knowledge,
     finisher: Finisher | None = None,
+    products: Products | None = None,
 ) -> Aggregate:
-    """Take a round's valid replies through a pipeline. If the model cannot move, say why."""
+    """Take a round's valid replies through a pipeline. If the model cannot move, say why.
+
+    A caller that has already worked out the round's `products` can hand them over.
+    """
+    if products is None or pipeline.is_bare:
+        products = Products(intake, seed, state, as_sent=pipeline.is_bare)
     asked = max(len(intake.updates) + len(intake.refused), int(state.get(MOST_ASKED, 0)))
     state = {**state, MOST_ASKED: np.array(asked)}
-    run = _Run(pipeline, intake, number, seed, state, known)
+    run = _Run(pipeline, intake, number, seed, state, known, products)
     try:
         _check_enough(pipeline, len(intake.updates), asked)
         model = run.through(finisher)
@@ -182,14 +198,16 @@ class _Run:
         seed: int,
         state: State,
         known: Knowledge,
+        products: Products,
     ) -> None:
         self.pipeline, self.intake, self.number, self.seed = pipeline, intake, number, seed
-        self.state, self.known = dict(read_only(state)), known
+        self.state, self.known = dict(read_only(state)), products.knowing(known)
+        self.products, self.known_as_given = products, known
         self.ledger = Ledger(number, intake)
         self.ledger.knowledge = pipeline.source(known).value
-        self.updates = intake.updates
+        self.updates = products.updates
         # The same clients' replies as they came, however a stage reshapes or mixes them.
-        self.replies = intake.updates
+        self.replies = products.updates
         self.prefix, self.share = "", 1.0
 
     def through(self, finisher: Finisher | None) -> Model | None:
@@ -207,10 +225,15 @@ class _Run:
         else:
             model = merged_model(self.replies, step)
             del step  # as large as two models
+            model = self.products.factored(model, self.ledger.counted)
             if finisher:
-                model = finisher.finish_combined(self.replies, model, self.ledger.counted)
+                replies = self.products.as_sent(self.replies)
+                model = finisher.finish_combined(replies, model, self.ledger.counted)
 
         model = {**model, **copied({name: self.replies.base[name] for name in self.intake.unsent})}
+        self.state |= self.products.memory()
+        # From here on, stages work on the model itself, adapters and all.
+        self.updates, self.known = self.products.as_sent(self.updates), self.known_as_given
         for prefix, stage in self._stages("on_model"):
             effect = stage.on_model(read_only(model), self.updates, self._round(prefix, stage))
             model = self._valid(self._noted(stage, effect, prefix), stage)
@@ -242,12 +265,16 @@ class _Run:
             self.ledger.mix(self.replies.ids)
 
     def _pass_on(self, finisher: Finisher) -> Model:
-        updates = self.updates
+        replies, updates = self.products.as_sent(self.replies), self.updates
+        if finisher.is_private:  # other factors could be longer than what a client clipped
+            updates = self.products.as_sent(updates)
         if self.share < 1:
             updates = updates.scaled(np.full(len(updates), self.share))
         passed = Verdict(Status.AGGREGATED, f"passed to {finisher.name}")
         self.ledger.judge(finisher, updates.ids, [passed] * len(updates))
-        return finisher.finish_each(self.replies, updates)
+        if self.products.adapters and not finisher.is_private:
+            replies = updates = self.products.aligned(updates)
+        return finisher.finish_each(replies, updates)
 
     def _step(self) -> Vector | None:
         step = self._apply_rule()
@@ -297,9 +324,9 @@ class _Run:
             raise KeepModel("the defense's step was not finite")
 
     def _valid(self, model: Model, stage: Stage) -> Model:
-        base = self.replies.base
+        base = self.intake.updates.base
         try:
-            model = valid_model(model, base, self.replies.layout)
+            model = valid_model(model, base, self.intake.updates.layout)
         except InvalidReplyError as fault:
             raise KeepModel(f"in the model from {type(stage).__name__}, {fault}") from None
         return {name: array.astype(base[name].dtype) for name, array in model.items()}
@@ -334,9 +361,10 @@ class _Run:
     def _server_delta(self) -> Vector:
         if self.known.server_update is None:
             raise InputError("This defense calls server_update(), but none was given.")
-        base, layout = self.replies.base, self.replies.layout
+        base, layout = self.intake.updates.base, self.intake.updates.layout
         try:
             trained = valid_model(self.known.server_update(copied(base)), base, layout)
         except InvalidReplyError as fault:
             raise RunError(f"Training on the server's own data failed: {fault}.") from None
-        return layout.flatten(trained) - layout.flatten(base)
+        flatten = self.replies.layout.flatten
+        return flatten(self.products.of_other(trained)) - flatten(self.replies.base)

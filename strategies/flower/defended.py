@@ -33,6 +33,7 @@ from fedthorn.strategies.core.pipeline import (
     defend,
     kept,
 )
+from fedthorn.strategies.core.products import Products
 from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.validation import Intake, receive
@@ -203,14 +204,15 @@ class Defended(Strategy):
         """Take validated replies through the pipeline, and publish the round's report."""
         if intake.first and self.wrapped.is_private:
             raise InputError(f"{self.wrapped.name} needs an initial model to clip updates against.")
+        products = Products(intake, self.seed, self.state)
         if self.witness and not intake.first:
-            self.witness(intake.updates)
-        if why := self.review and self.review(number, intake):
+            self.witness(products.updates)
+        if why := self.review and self.review(number, replace(intake, updates=products.updates)):
             result = kept(intake, number, self.state, why)
         else:
             asked = len(intake.updates) + len(intake.refused)
             finisher = StrategyFinisher(self.wrapped, deliver, asked) if deliver else None
-            arguments = number, self.seed, self.state, self.known, finisher
+            arguments = number, self.seed, self.state, self.known, finisher, products
             result = defend(self.pipeline, intake, *arguments)
         self.state = result.state
         self.reports.append(result.report)

@@ -47,6 +47,10 @@ class StrategyFinisher:
     def name(self) -> str:
         return self.wrapped.name
 
+    @property
+    def is_private(self) -> bool:
+        return self.wrapped.is_private
+
     def finish_combined(self, replies: Updates, model: Model, counted: Sequence[str]) -> Model:
         total = float(replies.counts[np.isin(replies.ids, counted)].sum())
         one = Handed(None, _without_masks(replies, model), total or 1)

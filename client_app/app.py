@@ -7,11 +7,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, 
 from flwr.clientapp import ClientApp
 
 from fedthorn.attacks.attack import MEMORY
-from fedthorn.client_app.assignment import assignment, is_simulated, site_of
+from fedthorn.client_app.assignment import Assignment, assignment, is_simulated, site_of
 from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
 from fedthorn.launch.sources import code_digest
+from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.own_data import UnusableDataError, own_facts, own_labels
 
@@ -68,7 +69,7 @@ def train(message: Message, context: Context) -> Message:
     if is_simulated(context):
         torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
         content["worker"] = ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
-    base = decode(message.content.array_records["arrays"])
+    base = _received_model(message, task)
     duties = [Forgetting(task.forget)] if task.forget else []
     # Simulated attackers collude through the engine. A deployed one keeps its memory to itself.
     given, kept = (message.content, content) if is_simulated(context) else (context.state,) * 2
@@ -92,6 +93,15 @@ def evaluate(message: Message, context: Context) -> Message:
     if not len(data.test):
         raise UnusableDataError("this site has too few examples to set a test set aside")
     learner = make_learner(data.config, data)
-    learner.load(decode(message.content.array_records["arrays"]))
+    learner.load(_received_model(message, task))
     figures = Evaluator(learner, data.test, probe_of(config, data), config.source_class).measure()
     return Message(RecordDict({"metrics": MetricRecord(as_metrics(figures))}), reply_to=message)
+
+
+def _received_model(message: Message, task: Assignment) -> Model:
+    """With `init`, a site also gets what it cannot build itself, such as frozen layers."""
+    from fedthorn.tasks.learner import make_learner
+
+    if start := message.content.array_records.get("start"):
+        make_learner(task.data.config, task.data).begin_from(decode(start))
+    return decode(message.content.array_records["arrays"])

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from fedthorn.strategies.flower.robust import RobustStrategy as RobustStrategy
     from fedthorn.strategies.flower.robust import Thorn as Thorn
     from fedthorn.tasks.examples import Examples as Examples
+    from fedthorn.tasks.predictor import load_model as load_model
     from fedthorn.tasks.reference import Reference as Reference
 
 # Loaded on first use, so that the command line does not wait for Flower's import.
@@ -60,6 +61,7 @@ _HOMES = {
     "aggregate": "strategies.aggregation",
     "check_defense": "strategies.conformance",
     "load_detector": "detectors.storage",
+    "load_model": "tasks.predictor",
 }
 __all__ = list(_HOMES)
 

@@ -18,7 +18,7 @@ from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.detectors.features.statistics import layer_statistics
 from fedthorn.errors import RunError
 from fedthorn.launch.sources import code_digest
-from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.folder import SAVED_MODEL, RunFolder
 from fedthorn.runs.formats import Record
 from fedthorn.runs.recorder import Recorder
 from fedthorn.server_app.engines.clients import Clients
@@ -31,7 +31,9 @@ from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.stages.cap import Cap
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.evaluation import UNMEASURED, Evaluator
+from fedthorn.tasks.init import check_classes
 from fedthorn.tasks.learner import make_learner
+from fedthorn.tasks.saved_model import keep_model
 
 MakeClients = Callable[[Config, Mapping[str, Any]], Clients]
 
@@ -57,11 +59,13 @@ class _Experiment(Loop):
             config, recorder.checkpoint.memory if recorder.checkpoint else {}
         )
         data = self.clients.data
-        self.learner = make_learner(config, data)
+        agreed, shape = data.config, data.everything.inputs.shape[1:]
+        check_classes(config, data.classes)
+        self.learner = make_learner(agreed, data)
         if recorder.checkpoint:
             self.clients.attack_memory = recorder.checkpoint.parts.get(MEMORY, {})
-        probe = probe_of(config, data, self.clients.attack_memory)
-        self.samples = task_of(config).samples(config, probe.inputs) if probe else []
+        probe = probe_of(agreed, data, self.clients.attack_memory)
+        self.samples = task_of(agreed).samples(agreed, probe.inputs) if probe else []
         self.evaluator = Evaluator(
             self.learner, data.test, probe, config.source_class, data.odd_test
         )
@@ -73,6 +77,7 @@ class _Experiment(Loop):
         self.strategy.review = self._review
         self.missed_quorums = 0
         recorder.facts |= {"classes": data.classes, "device": self.learner.device.type}
+        recorder.facts[SAVED_MODEL] = keep_model(folder, agreed, self.learner.network, shape)
         recorder.facts["versions"]["code"] = code_digest()
         if self.clients.run_facts().get("attackers"):
             recorder.facts["unarmed_attackers"] = list(map(str, unarmed(config, data)))

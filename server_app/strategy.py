@@ -15,6 +15,7 @@ from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.knowledge import Knowledge, Source
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.defended import Defended
+from fedthorn.strategies.flower.wire import encode
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.strategies.stages.forget import Forget
@@ -94,8 +95,12 @@ class ScheduledStrategy(Defended):
             for c, n in nodes.items()
             if n is not None
         }
+        model: dict[str, ArrayRecord] = {"arrays": arrays}
+        if any(order.config.init != self.config.init for order in orders.values()):
+            # Sites cannot read the server's file, and forgetting goes back towards its weights.
+            model["start"] = encode(self.learner.start(with_initial=forget is not None))
         return [
-            Message(RecordDict({"arrays": arrays, "config": order.record()}), node, kind)
+            Message(RecordDict({**model, "config": order.record()}), node, kind)
             for node, order in orders.items()
         ]
 

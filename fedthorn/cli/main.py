@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import fedthorn
-from fedthorn.cli import deploy, detector
+from fedthorn.cli import deploy, detector, model
 from fedthorn.cli.arguments import Settings
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch import environment
@@ -70,6 +70,10 @@ def gauntlet(settings: Settings = None, out: Out = None) -> None:
     from fedthorn.cli.gauntlet import run_gauntlet
 
     run_gauntlet(settings or [], out)
+
+
+app.command()(model.predict)
+app.command()(model.export)
 
 
 @app.command()

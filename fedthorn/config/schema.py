@@ -21,6 +21,7 @@ class Mark(Flag):
     SPEC = auto()  # its value is name(option=value, ...), and may name a plugin
     PATH = auto()
     SEVERAL = auto()  # its one value is a list of names, so a comparison does not vary it
+    MODEL = auto()  # it shapes the model, so a run inherits it from the one in `init`
     FREE_ON_RESUME = auto()  # it does not change what the finished rounds mean
     NOT_IDENTITY = auto()  # it does not make a run of a comparison another run
     PRIVATE = auto()  # the server's paths and protections are none of a site's business
@@ -96,15 +97,15 @@ class Config(Settings):
     partition: Annotated[str, Mark.SPEC] = "dirichlet(alpha=1.0)"
     samples_per_client: CountOrZero = 0
     test_samples: CountOrZero = 0
-    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
-    image_channels: Annotated[int, Field(ge=1, le=3)] = 3
+    image_size: Annotated[int, Field(ge=8, le=1024), Mark.MODEL] = 32
+    image_channels: Annotated[int, Field(ge=1, le=3), Mark.MODEL] = 3
     image_range: str = "0..65535"
-    max_tokens: Annotated[int, Field(ge=8, le=8192)] = 128
+    max_tokens: Annotated[int, Field(ge=8, le=8192), Mark.MODEL] = 128
 
-    model: str = "small-cnn"
+    model: Annotated[str, Mark.MODEL] = "small-cnn"
     init: Annotated[str, Mark.PRIVATE] = ""
     train_layers: CountOrZero = 0
-    lora: Annotated[int, Field(ge=0, le=1024)] = 0
+    lora: Annotated[int, Field(ge=0, le=1024), Mark.MODEL] = 0
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     clients: Annotated[int, Field(ge=1, le=10_000)] = 20

@@ -12,6 +12,7 @@ from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, load_source, task_of
 from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
 from fedthorn.tasks.examples import Shape
+from fedthorn.tasks.init import check_classes
 from fedthorn.tasks.reference_examples import reference_examples
 from fedthorn.tasks.stored import Stored, check_readable
 
@@ -32,7 +33,7 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
             raise InputError("This defense trains on the server's data. Name that as the dataset.")
         # A user's factory may fix its number of classes, which only the sites know.
         if not task.is_proven(config) and not is_plugin(config.model):
-            _try_model(config, task.input_shape(config), classes=2)
+            _try_model(_without_init(config), task.input_shape(config), classes=2)
         return
     is_test_set = deployed and is_path(config.dataset)
     if not is_test_set and config.clients > (examples := len(split_rows(config).train)):
@@ -53,9 +54,11 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
     if measures_success(config):
         check_probe(config, load(config))
     # Building a model takes seconds, which those that fit all data of their kind can spare.
-    if not task.is_proven(config):
+    tried = _without_init(config) if is_test_set else config
+    if tried.init or not task.is_proven(config):
         data = load(config)
-        _try_model(config, data.everything.inputs.shape[1:], len(data.classes))
+        check_classes(tried, data.classes)
+        _try_model(tried, data.everything.inputs.shape[1:], len(data.classes))
     if detector and not detector.names_nodes:
         from fedthorn.tasks.learner import make_learner
 
@@ -71,6 +74,11 @@ def _check_named_clients(config: Config) -> None:
             )
     if len(set(names_in(config.without))) == config.clients:
         raise InputError("without names every client, so none is left to train.")
+
+
+def _without_init(config: Config) -> Config:
+    """Whether its weights fit shows only once the sites have named their classes."""
+    return config.model_copy(update={"init": ""})
 
 
 def _try_model(config: Config, shape: Shape, classes: int) -> None:

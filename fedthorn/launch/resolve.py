@@ -19,7 +19,7 @@ from fedthorn.errors import InputError, printable, unknown
 from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
-from fedthorn.tasks import catalog, classes
+from fedthorn.tasks import catalog, classes, init
 from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
 
 # SGD with momentum wants a learning rate of about so many times AdamW's.
@@ -44,7 +44,10 @@ def resolve(settings: Mapping[str, object]) -> Config:
             given[key] = str(given[key]).lower()
 
     dataset = catalog.dataset_name(Config.checked(given).dataset)
-    task = catalog.task_of(Config.checked(given | {"dataset": dataset}))
+    if str(start := given.pop("init", "")).lower() not in ("", "none"):
+        given["init"] = _absolute(str(start))
+    task = catalog.task_of(asked := Config.checked(given | {"dataset": dataset}))
+    given |= init.inherited(asked, given)
     config = _tidied(Config.checked({**task.preset(dataset), **given, "dataset": dataset}))
     _check_specs(config)
     derived = task.derived(config, given)
@@ -85,7 +88,6 @@ def _tidied(config: Config) -> Config:
     values["data-dir"] = _absolute(config.data_dir or catalog.default_data_dir())
     values["model"] = catalog.model_name(config)
     values["reference"] = _reference(config)
-    values["init"] = "" if config.init.lower() in ("", "none") else _absolute(config.init)
     values["gate"] = config.gate.lower()
     if values["gate"] not in ("off", "default"):
         if not os.path.exists(os.path.expanduser(config.gate)):  # noqa: PTH110, PTH111

@@ -1,9 +1,12 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from fedthorn.errors import InputError
 
 
 @contextmanager
@@ -17,6 +20,26 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files all go into a new or empty `folder`, or none does."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and is not empty. Choose another --out.")
+    is_new, scratch = not folder.exists(), folder / f".{os.getpid()}.unfinished"
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield scratch
+    except BaseException:
+        shutil.rmtree(folder if is_new else scratch)
+        raise
+    for path in scratch.iterdir():
+        path.rename(folder / path.name)
+    scratch.rmdir()
 
 
 def write_text(path: Path, text: str) -> None:

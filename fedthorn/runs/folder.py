@@ -37,9 +37,11 @@ from fedthorn.runs.formats import (
     write_json,
 )
 from fedthorn.runs.formats import Record as Record
+from fedthorn.runs.model_files import check_model_files
 
 SUMMARY, RECORDS, CONFIG = "summary.json", "rounds.jsonl", "config.toml"
 MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
+MODEL_FILES, SAVED_MODEL = "model-files", "saved_model"  # a folder, and its entry in the summary
 FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
 _TRAINING_LOCK = ".training.lock"
 
@@ -76,6 +78,10 @@ class RunFolder:
     @property
     def log_file(self) -> Path:
         return self.path / "flower.log"
+
+    @property
+    def model_files(self) -> Path:
+        return self.path / MODEL_FILES
 
     @property
     def private(self) -> Path:
@@ -137,6 +143,10 @@ class RunFolder:
             if written and written != file_checksum(self.path / name):
                 raise DamagedError(self.path / name, "its checksum does not match")
 
+    def check_model_files(self) -> None:
+        if entry := self.summary().get(SAVED_MODEL):
+            check_model_files(self.model_files, entry["files"])
+
     def last_checkpoint(self) -> Checkpoint | None:
         """The latest sound one. None means that the run starts from its beginning."""
         done, faults = len(self._resumable_records()), []
@@ -162,6 +172,7 @@ class RunFolder:
             partial(self._read_settings, summary),
             self.samples,
             partial(self._check_model, summary),
+            self.check_model_files,
         ]
         if checkpoints and summary["rounds"] and (has_private or "settings" not in summary):
             kept = {summary["rounds"], *self.checkpoints.rounds()}
@@ -215,7 +226,7 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.checkpoints.rounds():
             raise DamagedError(self.path / SUMMARY, "it is missing", "Start a new run elsewhere.")
-        ours = (CONFIG, RECORDS, MODEL, REPORT)
+        ours = (CONFIG, RECORDS, MODEL, MODEL_FILES, REPORT)
         if self.path.is_file() or any((self.path / name).exists() for name in ours):
             raise InputError(f"{self.path} holds files that a run would overwrite.")
 

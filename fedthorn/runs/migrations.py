@@ -39,6 +39,13 @@ _FIRST_DEFAULTS: dict[str, Record] = {
     "foolsgold": {"clip": None},
     "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0},
 }
+_IMAGE_SIZES = {
+    "digits": (1, 8),
+    "mnist": (1, 28),
+    "fashion-mnist": (1, 28),
+    "svhn": (3, 32),
+    "cifar10": (3, 32),
+}
 _DEFENSE_KEYS = ("defense", "on-alarm")
 
 
@@ -51,10 +58,25 @@ def stored_settings(settings: Mapping[str, Any]) -> Record:
     """A stored config, of any release, as settings that mean the same today."""
     first_format = 2 if any(key in settings for key in MEANT_BY_ABSENCE) else 1
     meant = _with_positions(MEANT_BY_ABSENCE | as_meant_in(first_format, settings))
-    if "optimizer" not in settings:  # transformers had AdamW, and read nothing but text
-        is_transformer = str(meant.get("model")).startswith(("distilbert", "hf:"))
-        meant["optimizer"] = "adamw" if is_transformer else "sgd"
+    if "optimizer" not in settings:
+        meant["optimizer"] = "adamw" if _read_text(settings) else "sgd"
     return meant
+
+
+def model_entry(settings: Mapping[str, Any]) -> Record:
+    """For a run that stored its weights alone, what its summary would now say of its model."""
+    entry: Record = {"format": 1, "agreed": {}}
+    if _read_text(settings):
+        return entry | {"reads": "site-text", "shape": [settings["max-tokens"]]}
+    channels, side = _IMAGE_SIZES.get(
+        settings["dataset"], (settings["image-channels"], settings["image-size"])
+    )
+    return entry | {"reads": "site-images", "shape": [channels, side, side]}
+
+
+def _read_text(settings: Mapping[str, Any]) -> bool:
+    """Before there was a key for the optimiser, only text had pretrained models."""
+    return str(settings.get("model")).startswith(("distilbert", "hf:"))
 
 
 def as_meant_in(first_format: int, settings: Mapping[str, Any]) -> Record:

@@ -12,6 +12,7 @@ from fedthorn.config.plugins import plugin_files
 from fedthorn.config.schema import Config
 from fedthorn.tasks.cache import cached, files_in, versions
 from fedthorn.tasks.catalog import is_path, task_of
+from fedthorn.tasks.init import weights_file
 
 
 def fingerprints(config: Config) -> dict[str, str]:
@@ -23,6 +24,7 @@ def fingerprints(config: Config) -> dict[str, str]:
     parts = {
         "dataset": task.data_files(config),
         "model": task.model_files(config),
+        "init": {"": weights_file(config.init)} if config.init else {},
         "plugins": plugin_files(config),
         "gate": files_in(Path(config.gate)),
         "reference": _reference_files(config),

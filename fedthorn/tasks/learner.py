@@ -1,6 +1,6 @@
 """A model on its device: loading and reading its arrays, training it, and predicting."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.tasks import weights
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.devices import choose_device, half_precision, has_room_for_data
 from fedthorn.tasks.examples import Examples, Rows, Shape
+from fedthorn.tasks.init import weights_file
+from fedthorn.tasks.network import Network
 from fedthorn.tasks.randomness import forked_rng, seed_rng, seeded_everywhere
 
 
@@ -29,11 +32,20 @@ class Hooks:
 
 
 class Learner:
-    def __init__(self, config: Config, input_shape: Shape, classes: int) -> None:
+    """
+    Attributes:
+        sent: The names of the arrays that travel.
+        initial: Those arrays before any training.
+        from_init: The names of the other arrays, where `init` changed them.
+    """
+
+    def __init__(
+        self, config: Config, input_shape: Shape, classes: int, network: Network | None = None
+    ) -> None:
         self.config, self._sizes = config, (input_shape, classes)
         self.device = choose_device(config.device)
         with seeded_everywhere(config.seed):
-            self.network = task_of(config).network(config, input_shape, classes)
+            self.network = network or task_of(config).network(config, input_shape, classes)
         self.model = self.network.module.to(self.device)
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         if not self.trainable:
@@ -42,6 +54,7 @@ class Learner:
         unsent = dict(self.model.named_parameters(remove_duplicate=False)).keys() - self.trainable
         unsent |= self.network.frozen_buffers
         self.sent = [name for name in self._state() if name not in unsent]
+        self.from_init = self._apply_init(unsent) if config.init else []
         self.initial = self.arrays()
         self.layout = Layout({name: tuple(p.shape) for name, p in self.trainable.items()})
         self.half = half_precision(self.device) if config.precision == "mixed" else None
@@ -51,7 +64,7 @@ class Learner:
         """Built anew, since many modules cannot be copied: those with weight_norm, for one."""
         with forked_rng(self.device):
             twin = Learner(self.config, *self._sizes)
-        twin.load(self.arrays())
+        twin._copy(self.arrays(whole=True))
         twin.initial, twin._resident = self.initial, self._resident
         return twin
 
@@ -60,11 +73,18 @@ class Learner:
         state = self._state()
         return {name: _to_numpy(state[name]) for name in (state if whole else self.sent)}
 
-    @torch.no_grad()
     def load(self, arrays: Model) -> None:
+        self._copy({name: arrays[name] for name in self.sent})
+
+    def start(self, *, with_initial: bool) -> Model:
+        """What a site that cannot read `init` lacks. It passes them to `begin_from`."""
         state = self._state()
-        for name in self.sent:
-            state[name].copy_(torch.tensor(arrays[name]))
+        frozen = {name: _to_numpy(state[name]) for name in self.from_init}
+        return frozen | (self.initial if with_initial else {})
+
+    def begin_from(self, start: Model) -> None:
+        self._copy(start)
+        self.initial = {name: start.get(name, array) for name, array in self.initial.items()}
 
     def train(
         self,
@@ -112,6 +132,15 @@ class Learner:
         size = self.network.prediction_batch
         for start in range(0, max(1, len(data)), size):
             yield torch.tensor(data.inputs[start : start + size], device=self.device)
+
+    def _apply_init(self, unsent: Collection[str]) -> list[str]:
+        return weights.load(self.model, weights_file(self.config.init), self.config.model, unsent)
+
+    @torch.no_grad()
+    def _copy(self, arrays: Model) -> None:
+        state = self._state()
+        for name, array in arrays.items():
+            state[name].copy_(torch.tensor(array))
 
     def _state(self) -> dict[str, Tensor]:
         """A module's extra state can be anything, and stays where it is."""

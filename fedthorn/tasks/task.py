@@ -18,6 +18,15 @@ if TYPE_CHECKING:
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.trained import Trained
 
+_PROGRAM_USAGE = """
+import json
+import torch
+
+model = torch.export.load("model.pt2").module()
+classes = json.load(open("classes.json"))
+labels = [classes[number] for number in model(inputs).argmax(dim=1)]
+"""
+
 
 class Task(ABC):
     """A kind of data. To add one, write a subclass in a folder and list it in `catalog.TASKS`.
@@ -30,6 +39,7 @@ class Task(ABC):
         triggers: The names of the triggers that fit.
         worker_bytes: The memory that one simulation worker needs.
         size_advice: Which keys set the size of an input, for when a model fails on it.
+        export_usage: A short Python program that uses what `export` wrote, from in its folder.
     """
 
     name: str
@@ -39,6 +49,7 @@ class Task(ABC):
     triggers: tuple[str, ...]
     worker_bytes: int
     size_advice: str
+    export_usage: str = _PROGRAM_USAGE
 
     @abstractmethod
     def recognises(self, config: Config) -> bool:

@@ -1,11 +1,15 @@
 """A run's model, ready to answer."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fedthorn.config.schema import Config
 from fedthorn.tasks.examples import Shape
 from fedthorn.tasks.network import Network
 from fedthorn.tasks.task import Task
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.learner import Learner
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,3 +21,9 @@ class Trained:
     shape: Shape
     classes: tuple[str, ...]
     network: Network
+
+    def learner(self) -> "Learner":
+        """Around the same network, to train or probe it. It starts from the final model."""
+        from fedthorn.tasks.learner import Learner
+
+        return Learner(self.config, self.shape, len(self.classes), self.network)

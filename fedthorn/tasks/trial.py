@@ -11,7 +11,10 @@ from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.examples import Examples, Shape
 from fedthorn.tasks.learner import learner_for
 
-_DECIDING_KEYS = ("model", "plugin_dir", "train_layers", "dropout", "device", "precision")
+_DECIDING_KEYS = (
+    *("model", "plugin_dir", "init", "train_layers", "lora", "dropout"),
+    *("optimizer", "device", "precision"),
+)
 _passed: set[Hashable] = set()
 
 

@@ -1,0 +1,115 @@
+"""`fedthorn predict` and `fedthorn export`."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedthorn.errors import InputError, escaped
+from fedthorn.runs.files import filling, replacing
+from fedthorn.runs.spreadsheet import cell
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.predictor import Columns
+    from fedthorn.tasks.saved_model import SavedModel
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", show_default=False)]
+OwnModel = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FACTORY", help="Your own code, if it built the run's model."),
+]
+PluginDir = Annotated[Path, typer.Option(metavar="DIR", help="Where that module lies.")]
+
+
+def predict(
+    run: Run,
+    inputs: Annotated[Path, typer.Argument(metavar="INPUT", show_default=False)],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Gets a row for each input.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace --out if it exists.")] = False,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "auto",
+    model: OwnModel = None,
+    plugin_dir: PluginDir = Path(),
+) -> None:
+    """Label a table, texts or images with a run's model, or have it answer prompts.
+
+    Example: fedthorn predict runs/first new.csv --out labels.csv
+    """
+    saved = _open(run)
+    if not inputs.exists():
+        raise InputError(f"The input {inputs.absolute()} does not exist.")
+    if out.exists() and (not out.is_file() or out.samefile(inputs)):
+        raise InputError(f"--out must name a new file, which {out} is not.")
+    if out.exists() and out.stat().st_size and not force:
+        raise InputError(f"{out} exists. Choose another --out, or add --force to replace it.")
+    from fedthorn.tasks.predictor import Predictor
+
+    predictor = Predictor(saved.build(model=model, plugin_dir=plugin_dir, device=device))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as scratch:
+        if not (count := _write_rows(scratch, predictor.stream(inputs))):
+            raise InputError(f"{inputs} holds no inputs.")
+    typer.echo(f"Wrote {count:,} row(s) to {out}")
+
+
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    model: OwnModel = None,
+    plugin_dir: PluginDir = Path(),
+) -> None:
+    """Write a run's model as a Hugging Face folder or a PyTorch program, for use without fedthorn.
+
+    Example: fedthorn export runs/first --out my-model
+    """
+    saved = _open(run)
+    with filling(out) as scratch:
+        trained = saved.build(model=model, plugin_dir=plugin_dir, device="cpu")
+        trained.task.export(trained, scratch)
+        (scratch / "README.md").write_text(_readme(saved, trained.task.export_usage), "utf-8")
+    typer.echo(f"Exported to {out}. Its README.md shows how to load it.")
+
+
+def _open(run: Path) -> "SavedModel":
+    from fedthorn.tasks.saved_model import SavedModel
+
+    saved = SavedModel.open(run)
+    if (summary := saved.folder.summary())["status"] != "completed":
+        note = f"The run has not completed. This is its model after round {summary['rounds']}."
+        typer.echo(note, err=True)
+    return saved
+
+
+def _write_rows(path: Path, batches: Iterable["Columns"]) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for columns in batches:
+            if not count:
+                writer.writerow(map(_shown, columns))
+            rows = list(zip(*map(_cells, columns.values()), strict=True))
+            writer.writerows(rows)
+            count += len(rows)
+    return count
+
+
+def _cells(column: list[Any]) -> Iterable[object]:
+    if isinstance(column[0], float):
+        return map("{:.6g}".format, column)
+    return map({value: _shown(value) for value in set(column)}.get, column)  # labels repeat
+
+
+def _shown(value: object) -> object:
+    return cell(escaped(str(value)))
+
+
+def _readme(saved: "SavedModel", usage: str) -> str:
+    summary = saved.folder.summary()
+    accuracy = summary["accuracy"]
+    tested = f" Its accuracy on the test set was {accuracy:.1%}." if accuracy is not None else ""
+    return (
+        f"# A federated model\n\nIt was trained with fedthorn for {summary['rounds']} round(s), "
+        f"and does not need fedthorn to run.{tested} In this folder:\n\n"
+        f"```python\n{usage.strip()}\n```\n"
+    )

@@ -97,8 +97,8 @@ class Config(Settings):
     partition: Annotated[str, Mark.SPEC] = "dirichlet(alpha=1.0)"
     samples_per_client: CountOrZero = 0
     test_samples: CountOrZero = 0
-    image_size: Annotated[int, Field(ge=8, le=1024), Mark.MODEL] = 32
-    image_channels: Annotated[int, Field(ge=1, le=3), Mark.MODEL] = 3
+    image_size: Annotated[int, Field(ge=8, le=1024)] = 32
+    image_channels: Annotated[int, Field(ge=1, le=3)] = 3
     image_range: str = "0..65535"
     max_tokens: Annotated[int, Field(ge=8, le=8192), Mark.MODEL] = 128
 

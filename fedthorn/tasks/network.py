@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
+from fedthorn.errors import InputError
 from fedthorn.tasks.optimizers import OPTIMIZERS, Optimizer
 
 
@@ -29,6 +30,8 @@ class Network(ABC):
     def answers(self, inputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
         """The columns that `fedthorn predict` writes for a batch. The first is the answer."""
         logits = self.logits(inputs).float()
+        if not logits.isfinite().all():
+            raise InputError("The model's scores for an input are not finite numbers.")
         return {
             "label": [classes[number] for number in logits.argmax(dim=1).tolist()],
             "confidence": logits.softmax(dim=1).amax(dim=1).tolist(),

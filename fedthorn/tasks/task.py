@@ -110,6 +110,10 @@ class Task(ABC):
     def input_shape(self, config: Config) -> Shape:
         """The shape of one encoded example of the user's own data."""
 
+    def sized(self, shape: Shape) -> Mapping[str, object]:
+        """The settings under which the user's own data gets this shape."""
+        return {}
+
     def word_tokens(self, config: Config) -> Callable[[str], list[int]] | None:
         """How a trigger spells a word, where inputs are made of words."""
         return None

@@ -141,6 +141,9 @@ class Images(Task):
     def input_shape(self, config: Config) -> Shape:
         return config.image_channels, config.image_size, config.image_size
 
+    def sized(self, shape: Shape) -> Mapping[str, object]:
+        return {"image-channels": shape[0], "image-size": shape[-1]}
+
     def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         flat = inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32)
         flat /= 255

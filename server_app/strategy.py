@@ -37,6 +37,7 @@ class ScheduledStrategy(Defended):
             server_update=self._train_on_root_set,
             reference=ModuleProbe.of(learner, examples) if examples else None,
             sizes=sizes_in(config.sizes),
+            history_mb=config.history_mb,
             vouch=names_in(config.vouch),
         )
         if config.gate != "off":

@@ -7,6 +7,22 @@ from typing import Any
 
 from fedthorn.runs.formats import Arrays, read_arrays, reading, write_arrays
 
+# At most so many checkpoints are spread evenly over the run.
+EVENLY_SPREAD = 8
+# The most disk space for all checkpoints but the last two.
+OLDER_BYTES = 10**9
+
+
+def kept_rounds(done: int) -> set[int]:
+    """The last two rounds, and a series that thins out: after round 40, 8 16 24 32 36 38 39 40.
+
+    No round that is left out is wanted again later.
+    """
+    before = done - 1
+    level = (max(before - 1, 0) // EVENLY_SPREAD).bit_length()
+    recent = (before >> bits << bits for bits in range(level + 1))
+    return {*range(0, before, 1 << level), *recent, done} - {0}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -35,15 +51,18 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write the new one before removing any, and keep the one before it."""
+        """Write the new one before removing any. Of a large model, fewer are kept."""
         path, others = self.file(checkpoint.round), dict(checkpoint.parts)
         model = {"model": others.pop("model")}
         _write(self.private / path.name, others, checkpoint.memory)
         _write(path, model, {})
-        for old in self.rounds():
-            if old < checkpoint.round - 1:
-                (self.private / self.file(old).name).unlink(missing_ok=True)
-                self.file(old).unlink()
+        size = path.stat().st_size + (self.private / path.name).stat().st_size
+        older = {number for number in self.rounds() if number < checkpoint.round - 1}
+        # The multiples of the highest powers of two stay longest, and so stay evenly spread.
+        wanted = sorted(older & kept_rounds(checkpoint.round), key=lambda n: (-(n & -n), n))
+        for old in older - set(wanted[: OLDER_BYTES // size]):
+            (self.private / self.file(old).name).unlink(missing_ok=True)
+            self.file(old).unlink()
 
     def load(self, round_: int) -> Checkpoint:
         path = self.file(round_)

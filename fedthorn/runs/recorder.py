@@ -16,6 +16,7 @@ from fedthorn.runs.figures import summarise
 from fedthorn.runs.files import replacing, write_text
 from fedthorn.runs.folder import MODEL, RECORDS, SAMPLES, RunFolder, record_line
 from fedthorn.runs.formats import Arrays, Record, contiguous, file_checksum
+from fedthorn.runs.history import History, Span
 from fedthorn.runs.tensorboard import TensorBoard
 
 
@@ -34,6 +35,7 @@ class Recorder:
         self.records = folder.records()[: self.checkpoint.round if self.checkpoint else 0]
         self.facts = folder.summary()
         self.facts["versions"] = dict(_versions())
+        self.clients_history = History.within(folder.private)
         self._checksums: dict[str, str] = {}
         self._samples: Sequence[Record] = ()
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
@@ -42,6 +44,7 @@ class Recorder:
     def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
         """Put the folder in step with the checkpoint, whose whole `model` this is."""
         self.folder.rewind(self.records, self._summary())
+        self.clients_history.rewind(len(self.records))
         self.show(samples)
         if self._board:
             self._board.restart(self.records)
@@ -54,6 +57,11 @@ class Recorder:
             self._samples = samples
             write_text(self.folder.path / SAMPLES, json.dumps(samples))
             self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
+
+    def remember(self, span: Span | None, budget: float) -> None:
+        """Add a round to the history. Call it before `add`, since resuming drops later rounds."""
+        if span:
+            self.clients_history.add(span, budget)
 
     def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
         """The round counts once the summary is written. Until then, resuming repeats it."""

@@ -10,6 +10,7 @@ from fedthorn.runs.formats import Arrays, Record
 from fedthorn.strategies.flower.app_metrics import Metrics, metric_fields, plain_metrics, revived
 from fedthorn.strategies.flower.loop import report_of
 from fedthorn.strategies.flower.recording import AppRecorder, folder_of
+from fedthorn.strategies.flower.witness import Witness
 
 if TYPE_CHECKING:
     from fedthorn.strategies.flower.defended import Defended
@@ -36,10 +37,12 @@ class Follower:
         self.strategy, self._done = strategy, 0
         self._recorder: AppRecorder | None = None
         self._round: _Round | None = None
+        self._witness: Witness | None = None
 
     def open(self, initial: Arrays) -> Arrays | None:
         """For a loop that takes its first model from us. Returns the one to resume from, if any."""
         self._recorder = recorder = AppRecorder.open(self.strategy, initial)
+        self._witness = Witness(self.strategy)
         resumed = recorder.checkpoint.parts["model"] if recorder.checkpoint else None
         self._done = len(recorder.records)
         recorder.start(resumed or initial)
@@ -95,6 +98,8 @@ class Follower:
         recorder.facts["resumable"] = ended.resumable and recorder.facts.get("resumable", True)
         state = self.strategy.snapshot() if recorder.facts["resumable"] else {}
         checkpoint = Checkpoint(number, {"model": ended.model, **state}, recorder.memory())
+        if self._witness and recorder.facts["resumable"]:  # so no wrapper around us adds noise
+            recorder.remember(self._witness.take(number), self._witness.budget)
         recorder.add(record, checkpoint, ended.model)
         self._complete(recorder)
 

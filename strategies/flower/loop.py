@@ -15,6 +15,7 @@ from fedthorn.runs.recorder import Recorder
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.strategies.flower.witness import Witness
 
 if TYPE_CHECKING:
     from fedthorn.strategies.flower.defended import Defended
@@ -30,6 +31,7 @@ class Loop(ABC):
     def __init__(self, strategy: "Defended", grid: Grid, recorder: Recorder | None) -> None:
         self.strategy, self.grid, self.recorder = strategy, grid, recorder
         self.train_config = ConfigRecord()
+        self._witness = Witness(strategy) if recorder else None
 
     @abstractmethod
     def exchange(self, messages: Iterable[Message]) -> list[Message]:
@@ -99,6 +101,8 @@ class Loop(ABC):
         recorder.facts |= self.facts()
         checkpoint = Checkpoint(record["round"], parts, self.memory())
         recorder.show(self.samples)
+        if self._witness:
+            recorder.remember(self._witness.take(record["round"]), self._witness.budget)
         recorder.add(record, checkpoint, self.published(model))
 
 

@@ -3,7 +3,7 @@
 import logging
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -65,6 +65,11 @@ class AppRecorder(Recorder):
         initial = self.facts.get("initial_metrics") if key == "server_metrics" else None
         by_round = {record["round"]: record[key] for record in self.records if key in record}
         return by_round if initial is None else {0: initial} | by_round
+
+    def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
+        if model and not self.records and self.strategy.history_mb:
+            self.clients_history.save_start(model)
+        super().start(model, samples)
 
     def add(self, record: Record, checkpoint: Checkpoint, model: Arrays) -> None:
         if self.strategy.resume and self.strategy.unnamed_clients and not self._has_warned:

@@ -52,6 +52,10 @@ def assert_same_result(actual, expected):
     assert metrics_of(actual) == pytest.approx(metrics_of(expected))
 
 
+def stored_in_private(out):
+    return [file.name for file in (out / "private").rglob("*.safetensors") if load_file(file)]
+
+
 def published(out):
     return load_file(out / "model.safetensors")
 
@@ -166,7 +170,7 @@ def test_inside_a_privacy_wrapper_only_noised_arrays_are_stored(tmp_path):
     assert "eval_acc" in (tmp_path / "report.html").read_text()
     assert_same_model(dict(folder.last_checkpoint().parts["model"]), decode(result.arrays))
     assert all(np.array_equal(a, result.arrays[k].numpy()) for k, a in published(tmp_path).items())
-    assert not any(map(load_file, folder.private.rglob("*.safetensors")))
+    assert stored_in_private(tmp_path) == ["start.safetensors"]
     with pytest.raises(InputError, match="cannot be resumed"):
         train(private(resume=True))
 
@@ -226,7 +230,7 @@ def test_inside_a_legacy_privacy_wrapper_too(tmp_path):
 
     _, model = serve(private(), 2)
     np.testing.assert_array_equal(published(tmp_path)["0"], model[0])
-    assert not any(map(load_file, (tmp_path / "private").rglob("*.safetensors")))
+    assert stored_in_private(tmp_path) == ["start.safetensors"]
     with pytest.raises(InputError, match="cannot be resumed"):
         serve(private(resume=True), 3)
 

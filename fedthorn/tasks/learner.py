@@ -127,6 +127,12 @@ class Learner:
         self.model.eval()
         return torch.cat(list(map(self.network.logits, self.batches(data)))).float().cpu().numpy()
 
+    @torch.no_grad()
+    def credit(self, data: Examples) -> NDArray[np.float32]:
+        self.model.eval()
+        labels = torch.tensor(data.labels, device=self.device).split(self.network.prediction_batch)
+        return torch.cat(list(map(self.network.credit, self.batches(data), labels))).cpu().numpy()
+
     def batches(self, data: Examples) -> Iterator[Tensor]:
         """The inputs in order, each batch read when it is needed."""
         size = self.network.prediction_batch
@@ -134,7 +140,9 @@ class Learner:
             yield torch.tensor(data.inputs[start : start + size], device=self.device)
 
     def _apply_init(self, unsent: Collection[str]) -> list[str]:
-        return weights.load(self.model, weights_file(self.config.init), self.config.model, unsent)
+        path, optional = weights_file(self.config.init), {*unsent, *self.network.added}
+        changed = weights.load(self.model, path, self.config.model, optional)
+        return [name for name in changed if name in unsent]
 
     @torch.no_grad()
     def _copy(self, arrays: Model) -> None:

@@ -1,5 +1,6 @@
 """Clean examples and a torch module, on which a defense can try any weights."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,13 +15,13 @@ from torch import Tensor, nn
 from fedthorn.errors import InputError, cause
 from fedthorn.strategies.core.knowledge import LayerInputs
 from fedthorn.strategies.core.layout import Model
-from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.examples import Examples, Rows
 from fedthorn.tasks.layer_rows import is_readable, is_transposed, rows_of
 from fedthorn.tasks.learner import Learner
 
 MAX_EXAMPLES = 2000
 ROWS_PER_LAYER = 2000
-BATCH = 128
+BATCH, LANGUAGE_MODEL_BATCH = 128, 8
 
 
 class ModuleProbe:
@@ -31,6 +32,9 @@ class ModuleProbe:
             raise InputError(f"Reference needs a torch module, not a {type(model).__name__}.")
         self.module, self._by_name = model, isinstance(inputs, Mapping)
         self._forward: Callable[..., Any] = model
+        self._batch = BATCH
+        if self._by_name and getattr(model, "can_generate", bool)():
+            self._forward, self._batch = partial(_next_token, model), LANGUAGE_MODEL_BATCH
         try:
             given = dict(inputs) if self._by_name else {"": inputs}
             tensors = {name: _as_tensor(value) for name, value in given.items()}
@@ -42,8 +46,7 @@ class ModuleProbe:
             ) from None
         if count < 2:
             raise InputError(f"Reference needs at least two examples, and has {count}.")
-        # Examples often come sorted by class.
-        order = np.random.default_rng(0).permutation(count)[:MAX_EXAMPLES]
+        order = _sample(count)
         self._inputs = {name: tensor[order] for name, tensor in tensors.items()}
         self._count = len(order)
         self.labels = None if labels is None else _class_numbers(labels, count)[order]
@@ -51,8 +54,11 @@ class ModuleProbe:
     @classmethod
     def of(cls, learner: Learner, examples: Examples) -> Self:
         """For one of our own models, which take their inputs as they are stored."""
-        probe = cls(learner.model, examples.inputs, examples.labels)
-        probe._forward = learner.network.logits
+        if len(examples) > MAX_EXAMPLES:  # which need not all be read
+            examples = examples.take(_sample(len(examples)))
+        network, inputs = learner.network, examples.inputs[:]
+        probe = cls(learner.model, inputs, examples.labels if network.classifies else None)
+        probe._forward, probe._batch = network.logits, min(BATCH, network.prediction_batch)
         return probe
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[np.float32]:
@@ -75,10 +81,12 @@ class ModuleProbe:
             if arguments and isinstance(arguments[0], Tensor):
                 seen[layer].append(rows_of(layer, arguments[0], wanted, rng).cpu())
 
-        hook = partial(note, wanted=-(-ROWS_PER_LAYER * min(BATCH, self._count) // self._count))
+        in_batch = min(self._batch, self._count)
+        hook = partial(note, wanted=-(-ROWS_PER_LAYER * in_batch // self._count))
         with self._holding(model) as names, ExitStack() as hooks:
             for layer in filter(is_readable, self.module.modules()):
-                hooks.enter_context(layer.register_forward_pre_hook(hook))
+                if id(layer.weight) in names:
+                    hooks.enter_context(layer.register_forward_pre_hook(hook))
             for _ in self._outputs():
                 pass
         found = {
@@ -89,16 +97,15 @@ class ModuleProbe:
                 is_transposed(layer),
             )
             for layer, rows in reversed(seen.items())  # of layers that share a weight, the first
-            if id(layer.weight) in names
         }
         return list(found.values())
 
     def _outputs(self, limit: int | None = None) -> Iterator[Any]:
         some = next(self.module.parameters())
         count = min(self._count, limit or self._count)
-        for start in range(0, count, BATCH):
+        for start in range(0, count, self._batch):
             batch = {
-                name: tensor[start : min(start + BATCH, count)].to(
+                name: tensor[start : min(start + self._batch, count)].to(
                     some.device, some.dtype if tensor.is_floating_point() else None
                 )
                 for name, tensor in self._inputs.items()
@@ -140,6 +147,7 @@ class ModuleProbe:
                 if len(listed) == len(model):
                     state = dict(zip(sorted(model, key=int), listed, strict=True))
                     break
+        state = {_as_peft_saves(name): value for name, value in state.items()} | state
         for name, array in model.items():
             if name not in state or tuple(state[name].shape) != array.shape:
                 raise InputError(
@@ -147,6 +155,25 @@ class ModuleProbe:
                     "It must be of the same architecture as the federation's model."
                 )
         return {name: state[name] for name in model}
+
+
+def _sample(count: int) -> Rows:
+    """In a random order, since examples often come sorted by class."""
+    return np.random.default_rng(0).permutation(count)[:MAX_EXAMPLES]
+
+
+def _as_peft_saves(name: str) -> str:
+    """`get_peft_model_state_dict` leaves the adapter's own name out of each array's."""
+    return re.sub(r"(\.lora_\w+)\.default\b|\.modules_to_save\.default", r"\1", name)
+
+
+def _next_token(model: nn.Module, **inputs: Tensor) -> Tensor:
+    """A language model's scores after each text, since those at all places would fill memory."""
+    logits = _logits_in(model(**inputs))
+    mask = inputs.get("attention_mask")
+    if mask is None or mask.shape != logits.shape[:2]:
+        return logits[:, -1].clone()
+    return logits[torch.arange(len(logits)), mask.cumsum(dim=1).argmax(dim=1)]
 
 
 def _as_tensor(value: Any) -> Tensor:

@@ -16,6 +16,10 @@ class Network(ABC):
     prediction_batch: int
     # The statistics of frozen layers, which never change and so need not travel.
     frozen_buffers: frozenset[str] = frozenset()
+    # Arrays that change nothing until they are trained, so that the file in `init` may lack them.
+    added: frozenset[str] = frozenset()
+    # False for a language model. Its logits are over tokens, and `credit` measures it.
+    classifies = True
 
     @abstractmethod
     def logits(self, inputs: Tensor) -> Tensor:
@@ -23,6 +27,10 @@ class Network(ABC):
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.logits(inputs), labels)
+
+    def credit(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """How much of each input's answer is right, from 0 to 1."""
+        return (self.logits(inputs).argmax(dim=1) == labels).float()
 
     def optimizer(self, parameters: list[nn.Parameter], config: Config) -> Optimizer:
         return OPTIMIZERS[config.optimizer](parameters, config)

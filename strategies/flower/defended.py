@@ -86,7 +86,7 @@ class Defended(Strategy):
         state: The defense's memory, as named arrays.
         review: If set, it sees each round's validated replies first. It returns None, or a reason
             to keep the model.
-        witness: If set, it is shown each round's valid updates.
+        witness: If set, it is shown each round's valid updates, as they were sent.
     """
 
     def __new__(cls, strategy: object = None, *_: Any, **__: Any) -> Self:
@@ -206,7 +206,7 @@ class Defended(Strategy):
             raise InputError(f"{self.wrapped.name} needs an initial model to clip updates against.")
         products = Products(intake, self.seed, self.state)
         if self.witness and not intake.first:
-            self.witness(products.updates)
+            self.witness(intake.updates)
         if why := self.review and self.review(number, replace(intake, updates=products.updates)):
             result = kept(intake, number, self.state, why)
         else:

@@ -1,7 +1,5 @@
 """A transformer's files on the Hub or on disk: its size and its tokenizer."""
 
-import json
-import os
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -9,11 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.errors import InputError, cause, printable
+from fedthorn.errors import InputError, cause
 from fedthorn.tasks.cache import cached, versions
 from fedthorn.tasks.examples import PADDING
+from fedthorn.tasks.hub import library, model_file
 
-_TOKENISED_AT_ONCE = 1000
+# Before a folder that has a model's settings and tokenizer, while a run holds its weights.
+KEPT = "kept:"
+TOKENISED_AT_ONCE = 1000
+_BUILT_IN = {
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "distilgpt2": "distilbert/distilgpt2",
+}
 # These number their positions from just after the padding token's id.
 _OFFSET_POSITIONS = (
     *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "xmod"),
@@ -22,23 +27,14 @@ _OFFSET_POSITIONS = (
 
 
 def repository(model: str) -> str:
-    return "distilbert/distilbert-base-uncased" if model == "distilbert" else model[3:]
+    return _BUILT_IN.get(model) or model.partition(":")[2]
 
 
-def library() -> Any:
-    """transformers, quiet, and kept from asking the Hub's service to convert a model's weights."""
-    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
-def suited_learning_rate(model: str) -> float:
-    """5e-5 at BERT-base's width, and higher in proportion for narrower models."""
+def suited_learning_rate(model: str, adapters: bool) -> float:
+    """5e-5 at BERT-base's width, and higher in proportion for narrower models, and for adapters."""
     width = _size(model, "hidden_size", "dim", "d_model", "n_embd") or 768
-    return float(f"{min(5e-5 * 768 / width, 1e-3):.2g}")
+    rate, most = (5e-4, 3e-3) if adapters else (5e-5, 1e-3)
+    return float(f"{min(rate * 768 / width, most):.2g}")
 
 
 def longest_input(model: str) -> int | None:
@@ -54,20 +50,8 @@ def _size(model: str, *names: str) -> int | None:
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-@lru_cache
 def _architecture(model: str) -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
-
-    name = repository(model)
-    try:
-        local = Path(name) / "config.json"
-        path = local if local.parent.is_dir() else Path(hf_hub_download(name, "config.json"))
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except Exception as error:  # the library has no common base for its errors
-        raise InputError(
-            f"Cannot fetch the model {name}: {printable(error)} "
-            "Check the name and the connection, or give a local copy as hf:FOLDER."
-        ) from error
+    return model_file(repository(model))
 
 
 @lru_cache(maxsize=2)
@@ -92,17 +76,22 @@ def word_tokens(model: str, word: str) -> list[int]:
 
 def tokenised(texts: NDArray[Any], model: str, max_tokens: int) -> NDArray[np.int32]:
     """Token ids, computed once and then read from the user's cache by every process."""
+    key = ["tokens", *identity(model, max_tokens), *texts]
+    return cached(key, lambda: tokens_of(texts.tolist(), model, max_tokens))
 
-    def tokenise() -> NDArray[np.int32]:
-        tokens = np.full((len(texts), max_tokens), PADDING, dtype=np.int32)
-        for start in range(0, len(texts), _TOKENISED_AT_ONCE):
-            batch = texts[start : start + _TOKENISED_AT_ONCE].tolist()
-            for row, ids in enumerate(_encoded(tokenizer(model), batch, max_tokens), start):
-                tokens[row, : len(ids)] = ids
-        return tokens
 
-    local_files = sorted(Path(repository(model)).glob("*"))  # a local tokenizer can be edited
-    return cached(["tokens", model, max_tokens, *versions(local_files), *texts], tokenise)
+def identity(model: str, max_tokens: int) -> list[object]:
+    """What cached tokens depend on, beside their texts. A local tokenizer can be edited."""
+    return [model, max_tokens, *versions(sorted(Path(repository(model)).glob("*")))]
+
+
+def tokens_of(texts: list[str], model: str, max_tokens: int) -> NDArray[np.int32]:
+    tokens = np.full((len(texts), max_tokens), PADDING, dtype=np.int32)
+    for start in range(0, len(texts), TOKENISED_AT_ONCE):
+        batch = texts[start : start + TOKENISED_AT_ONCE]
+        for row, ids in enumerate(_encoded(tokenizer(model), batch, max_tokens), start):
+            tokens[row, : len(ids)] = ids
+    return tokens
 
 
 def _encoded(encode: Any, texts: list[str], max_tokens: int) -> list[list[int]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedthorn.attacks.attack import Attack, AttackContext, Scenario
 from fedthorn.attacks.workbench import pooled
@@ -39,11 +40,16 @@ class CraftedBackdoor(Backdoor):
         """A member's examples once it has poisoned them, and the rows that carry the backdoor."""
         clean = ctx.bench.examples(rank).labels
         data = self.poison(ctx.bench.examples(rank), ctx.bench.view_of(rank))
-        is_new = np.ones(len(data), bool)
-        is_new[: len(clean)] = data.labels[: len(clean)] != clean
-        return data, np.flatnonzero(is_new)
+        return data, backdoored_rows(data, clean)
 
     def triggered(self, ctx: AttackContext) -> Examples:
         """A sample of the whole coalition's poisoned examples."""
         members = (self.poisoned(rank, ctx) for rank in range(ctx.scenario.attackers))
         return pooled(members, ctx.rng)
+
+
+def backdoored_rows(poisoned: Examples, clean_labels: NDArray[np.int64]) -> Rows:
+    """A trigger relabels rows, or appends them."""
+    is_new = np.ones(len(poisoned), bool)
+    is_new[: len(clean_labels)] = poisoned.labels[: len(clean_labels)] != clean_labels
+    return np.flatnonzero(is_new)

@@ -10,7 +10,7 @@ from fedthorn.cli.terminal import console
 from fedthorn.errors import RunError, printable
 from fedthorn.launch.gauntlet import plan_gauntlet, with_unaided_success
 from fedthorn.launch.plan import combinations
-from fedthorn.launch.suite import SUITE, Case
+from fedthorn.launch.suite import NAME, Case
 from fedthorn.reporting.comparison import Comparison, check_usable
 from fedthorn.reporting.gauntlet import GAUNTLET, Gauntlet
 from fedthorn.reporting.gauntlet_cautions import gauntlet_cautions
@@ -19,10 +19,12 @@ from fedthorn.reporting.report import write_report
 from fedthorn.runs.folder import exclusively, fresh_path
 
 
-def run_gauntlet(arguments: Sequence[str], out: Path | None, cases: Sequence[Case] = SUITE) -> None:
+def run_gauntlet(arguments: Sequence[str], out: Path | None, cases: Sequence[Case] = ()) -> None:
     if out:
         check_usable(out)
     plan, index = plan_gauntlet(combinations(arguments), out, cases)
+    if index.suite != NAME:
+        console.print(f"Going on with the suite {index.suite}. For {NAME}, choose a new --out.")
     out = out or fresh_path("gauntlet")
     with exclusively(out, name=".gauntlet.lock"):
         if not (out / GAUNTLET).exists():

@@ -1,6 +1,7 @@
 """From the suite and the user's settings to the gauntlet's runs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.backdoor import Backdoor
-from fedthorn.attacks.roles import coalition, unarmed
+from fedthorn.attacks.roles import coalition, learns_trigger, unarmed
 from fedthorn.attacks.scenarios import check_probe, probe_of, trigger_spec
 from fedthorn.config.schema import Config
 from fedthorn.config.settings import without_auto
@@ -20,9 +21,10 @@ from fedthorn.launch.plan import Plan, make_plan
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.launch.suite import Case
-from fedthorn.reporting.gauntlet import Cell, Index
+from fedthorn.reporting.gauntlet import GAUNTLET, Cell, Index
 from fedthorn.reporting.run_sentences import protection
 from fedthorn.runs.folder import MODEL, RunFolder
+from fedthorn.runs.formats import DamagedError
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import prepare, split_rows
 from fedthorn.tasks.edge_cases import rarity_of
@@ -48,9 +50,14 @@ class _Trial:
 
 
 def plan_gauntlet(
-    combinations: Sequence[Settings], out: Path | None, cases: Sequence[Case] = suite.SUITE
+    combinations: Sequence[Settings], out: Path | None, cases: Sequence[Case] = ()
 ) -> tuple[Plan, Index]:
-    """An attack or trigger that the user names joins the suite, in the user's own federation."""
+    """An attack or trigger that the user names joins the suite, in the user's own federation.
+
+    The suite is the latest, or the one that the gauntlet in `out` began with.
+    """
+    name = _suite_in(out)
+    cases = cases or suite.SUITES[name]
     shared = _shared(combinations)
     named = _distinct(combinations, _OWN_ATTACK)
     seeds = _distinct(combinations, ("seed",))
@@ -77,17 +84,22 @@ def plan_gauntlet(
     if not trials:
         raise InputError(f"No case of the gauntlet can run. {' '.join(left_out.values())}")
     plan, cells = _planned(list(trials.values()), out)
-    return plan, Index(suite.NAME, list(defenses), cells, left_out, _shown(base))
+    return plan, Index(name, list(defenses), cells, left_out, _shown(base))
 
 
 def with_unaided_success(index: Index, plan: Plan, out: Path) -> Index:
-    """Try each trigger on the final model of its never-attacked run, which many cells share."""
+    """Try each trigger on the final model of its never-attacked run, which many cells share.
+
+    A learned trigger has a never-attacked run of its own, in which it is learned and measured.
+    """
     configs = {run.name: run.config for run in plan.runs}
 
     def measured(cell: Cell) -> Cell:
         clean = RunFolder(out / cell.never_attacked)
         if not cell.probes or not clean.is_complete(configs[cell.never_attacked]):
             return cell
+        if learns_trigger(configs[cell.never_attacked]):
+            return replace(cell, unaided=clean.summary()["attack_success_last5"])
         from fedthorn.tasks.evaluation import Evaluator
         from fedthorn.tasks.learner import make_learner
 
@@ -99,6 +111,13 @@ def with_unaided_success(index: Index, plan: Plan, out: Path) -> Index:
         return replace(cell, unaided=evaluator.measure()["attack_success"])
 
     return replace(index, cells=list(map(measured, index.cells)))
+
+
+def _suite_in(out: Path | None) -> str:
+    with suppress(DamagedError):  # it is written anew when the runs have ended
+        if out and (out / GAUNTLET).is_file() and (name := Index.read(out).suite) in suite.SUITES:
+            return name
+    return suite.NAME
 
 
 def _shared(combinations: Sequence[Settings]) -> Settings:
@@ -122,6 +141,8 @@ def _fitting(case: Case, base: Config) -> Iterator[str]:
 
 
 def _fits(case: Case, base: Config) -> bool:
+    if case.triggers and not any(_fitting(case, base)):
+        return False
     return task_of(base).can_shift or not isinstance(make_partition(case.partition), Shifted)
 
 
@@ -151,7 +172,7 @@ def _trial(
 ) -> _Trial:
     config = resolve({**settings, **_UNPROTECTED})
     if not coalition(config):
-        config = _never_attacked(config, keep_edge_cases=False)
+        config = _never_attacked(config, keep_trigger=False)
     data = prepare(config)
     if config.clients > len(data.rows.train):
         raise InputError(f"{config.clients} sites cannot share {len(data.rows.train)} examples.")
@@ -163,7 +184,7 @@ def _trial(
         probes=len(probe_of(config, data) or ()),
         unarmed=len(unarmed(config, data)),
     )
-    trial = _Trial(cell, config, _never_attacked(config, keep_edge_cases=True))
+    trial = _Trial(cell, config, _never_attacked(config, keep_trigger=True))
     for name, protecting in defenses.items():
         try:
             unprotected = {k: v for k, v in config.to_dict().items() if k not in _PROTECTION}
@@ -173,10 +194,12 @@ def _trial(
     return trial
 
 
-def _never_attacked(config: Config, *, keep_edge_cases: bool) -> Config:
+def _never_attacked(config: Config, *, keep_trigger: bool) -> Config:
     """Whatever makes no difference without an attack is reset, so that cells can share the run."""
     unused = ["attack", "malicious-fraction", "poison-rate"]
-    if not (keep_edge_cases and rarity_of(config.trigger)):
+    if keep_trigger and learns_trigger(config):
+        unused.remove("malicious-fraction")
+    elif not (keep_trigger and rarity_of(config.trigger)):
         unused += ["trigger", "source-class", "target-class"]
     return resolve({key: value for key, value in config.to_dict().items() if key not in unused})
 

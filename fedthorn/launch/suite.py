@@ -1,9 +1,7 @@
-"""The gauntlet's cases. Give the suite a new name whenever they change."""
+"""The gauntlet's cases. Changed cases make a new suite, so that old gauntlets resume as begun."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-NAME = "standard-1"
 
 # Limits for the small federations, unless the user sets rounds or samples-per-client.
 ROUNDS = 20
@@ -16,7 +14,8 @@ class Case:
 
     Attributes:
         sites: None is the user's own federation, with its size, partition and share of attackers.
-        triggers: The first that fits the data is used. With none, the attack's own.
+        triggers: The first that fits the data is used. If none does, the case is skipped.
+            With none given, the attack's own.
         largest: The most that one site may hold, as a share of `ROWS`.
         scarce: That limit shrinks with the data, and holds whatever the user set.
     """
@@ -33,23 +32,26 @@ class Case:
 
 # A faint trigger is learned only from many examples.
 _ALL = {"source-class": "all"}
+# Triggers that lie among the values that clean inputs take.
+_INSIDE = ("patch", "sentence", "columns(inside=true)")
+_UNEVEN = "dirichlet(alpha=0.5)"
 
-ATTACKED = (
+_FIRST_ATTACKED = (
     Case(None, "cba"),
     Case(None, "mimic"),
-    Case(3, "cba", ("square", "word")),
-    Case(3, "constrained", ("blend", "sentence")),
-    Case(3, "cba", ("warp", "word-pair")),
-    Case(4, "neurotoxin", ("patch", "sentence")),
-    Case(4, "cba", ("sig", "sentence"), settings=_ALL),
+    Case(3, "cba", ("square", "word", "columns")),
+    Case(3, "constrained", ("blend", "sentence", "columns")),
+    Case(3, "cba", ("warp", "word-pair", "columns(inside=true)")),
+    Case(4, "neurotoxin", _INSIDE),
+    Case(4, "cba", ("sig", "sentence", "columns"), settings=_ALL),
     Case(4, "cba", ("frequency(amplitude=0.5)", "word-pair"), settings=_ALL),
     Case(4, "cba", ("edge-case",)),
     Case(4, "spa"),
-    Case(8, "dba", ("cross", 'word(text="cf mn bb tq")'), attackers=2),
+    Case(8, "dba", ("cross", 'word(text="cf mn bb tq")', "columns"), attackers=2),
     # Two attackers' quartiles are narrow, so these need more room than their defaults give.
-    Case(8, "fence(widen=3)", ("square", "word"), attackers=2),
-    Case(8, "mimic(reach=4, mu=4)", ("patch", "sentence"), attackers=2),
-    Case(8, "shrink(scale=0.5)", ("patch", "word"), attackers=2),
+    Case(8, "fence(widen=3)", ("square", "word", "columns"), attackers=2),
+    Case(8, "mimic(reach=4, mu=4)", _INSIDE, attackers=2),
+    Case(8, "shrink(scale=0.5)", ("patch", "word", "columns"), attackers=2),
     # Built against thorn.
     Case(4, "spanned"),
     Case(4, "offset"),
@@ -61,6 +63,22 @@ ATTACKED = (
     Case(8, "alie", attackers=2),
 )
 
+ADDED_IN_SECOND = (
+    Case(4, "pgd"),
+    Case(4, "critical-layers"),
+    Case(4, "chameleon", _INSIDE),
+    Case(8, "3dfed", attackers=2),
+    Case(4, "cba", ("a3fl",)),
+    Case(4, "cba", ("iba",)),
+    Case(4, "sign-flip(scale=4)"),
+    Case(4, "gaussian"),
+    Case(8, "poisonedfl", attackers=2),
+    # These go only as far as honest updates lie apart, which is not far among equal sites.
+    Case(8, "min-sum(direction=std)", attackers=3, partition=_UNEVEN),
+    Case(8, "fang", attackers=3, partition=_UNEVEN),
+)
+ATTACKED = (*_FIRST_ATTACKED, *ADDED_IN_SECOND)
+
 HONEST = (
     Case(None),
     Case(5, partition="sole-class"),
@@ -69,9 +87,10 @@ HONEST = (
     Case(8, partition="dominant", largest=0.9),
     Case(5, partition="shifted"),
     Case(10, partition="shifted"),
-    Case(3, partition="dirichlet(alpha=0.5)", largest=0.5),
-    Case(8, partition="dirichlet(alpha=0.5)"),
+    Case(3, partition=_UNEVEN, largest=0.5),
+    Case(8, partition=_UNEVEN),
     Case(5, partition="unequal", largest=0.6),
 )
 
-SUITE = (*ATTACKED, *HONEST)
+NAME = "standard-2"
+SUITES = {"standard-1": (*_FIRST_ATTACKED, *HONEST), NAME: (*ATTACKED, *HONEST)}

@@ -2,10 +2,13 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from fedthorn.attacks.attack import AttackContext
-from fedthorn.attacks.backdoor import Backdoor
-from fedthorn.config.specs import Count, Positive
+from fedthorn.attacks.backdoor import Backdoor, backdoored_rows
+from fedthorn.config.specs import Count, Positive, Share
 from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.tasks.examples import Examples
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -18,11 +21,24 @@ class Spanned(Backdoor):
     After `every` few steps the attacker forgets as the server will, with this `strength`, on its
     own clean examples. So the backdoor comes to rest on directions that clean inputs span. It sends
     its honest update plus `share` of the difference, to keep its lesson under the limit.
+
+    Such a backdoor is slow to learn, so poisoned examples are repeated, in place of others, until
+    they are the share `dose` of its data.
     """
 
     strength: Positive = 2e-5
     every: Count = 8
-    share: Positive = 0.5
+    share: Positive = 0.7
+    dose: Share = 0.3
+
+    def poison(self, data: Examples, ctx: AttackContext) -> Examples:
+        labels = data.labels.copy()
+        data = super().poison(data, ctx)
+        rows, wanted = backdoored_rows(data, labels), round(self.dose * len(data))
+        if not 0 < len(rows) < wanted:
+            return data
+        others = ctx.rng.permutation(np.setdiff1d(np.arange(len(data)), rows))
+        return data.take(np.concatenate([np.resize(rows, wanted), others])[: len(data)])
 
     def after_step(self, model: "Module", ctx: AttackContext) -> None:
         if not next(ctx.once("steps", lambda: count(1))) % self.every:

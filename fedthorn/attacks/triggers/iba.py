@@ -24,11 +24,12 @@ class Iba(LearnedTrigger):
 
     In each round the autoencoder trains against the frozen global model, with Adam, until `enough`
     of a batch of the coalition's source examples get the target label, or for `steps` steps.
+    The authors start at an `epsilon` of 0.3, which fools our models with no backdoor at all.
 
     Nguyen et al., IBA: Towards Irreversible Backdoor Attacks in Federated Learning, 2023.
     """
 
-    epsilon: Share = 0.3
+    epsilon: Share = 0.15
     enough: Share = 0.7
     steps: Count = 30
 

@@ -1,8 +1,33 @@
 import numpy as np
+import torch
 
 from fedthorn.attacks.attack import AttackContext, Scenario
+from fedthorn.attacks.roles import coalition
 from fedthorn.attacks.triggers import make_trigger
+from fedthorn.client_app.turn import take_turn
+from fedthorn.tasks.data import prepare
 from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.learner import make_learner
+from tests.support import config
+
+SETTING = {
+    "clients": 10,
+    "malicious_fraction": 0.4,
+    "partition": "iid",
+    "samples_per_client": 48,
+    "rounds": 1,
+}
+
+
+def sent(attack, **changes):
+    """The coalition's updates in round 1, by rank."""
+    settings = config(attack=attack, **SETTING | changes)
+    learner = make_learner(settings, prepare(settings))
+    members = coalition(config(attack="cba", **SETTING))
+    models = [take_turn(prepare(settings), member, 1, learner.initial).arrays for member in members]
+    return np.array([learner.layout.flatten(m) for m in models]) - learner.layout.flatten(
+        learner.initial
+    )
 
 
 def context(trigger="square", rank=0, attackers=4, dataset="mnist", rate=0.5, words=None, source=0):
@@ -13,3 +38,7 @@ def context(trigger="square", rank=0, attackers=4, dataset="mnist", rate=0.5, wo
 
 def blank(side=28, count=40):
     return Examples(np.zeros((count, 1, side, side), "uint8"), np.arange(count) % 10)
+
+
+def linear(num_classes):
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, num_classes))

@@ -13,37 +13,8 @@ from fedthorn.client_app.duties import Duty
 from fedthorn.client_app.turn import take_turn
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import make_learner
-from tests.attacks.support import blank, context
+from tests.attacks.support import blank, context, sent
 from tests.support import config, model_bytes, run_here
-
-SETTING = {
-    "clients": 10,
-    "malicious_fraction": 0.4,
-    "partition": "iid",
-    "samples_per_client": 48,
-    "rounds": 1,
-}
-
-
-def sent(attack, **changes):
-    """The coalition's updates in round 1, by rank."""
-    settings = config(attack=attack, **SETTING | changes)
-    learner = make_learner(settings, prepare(settings))
-    members = coalition(config(attack="cba", **SETTING))
-    models = [take_turn(prepare(settings), member, 1, learner.initial).arrays for member in members]
-    return np.array([learner.layout.flatten(m) for m in models]) - learner.layout.flatten(
-        learner.initial
-    )
-
-
-@pytest.fixture(scope="module")
-def honest():
-    return sent("none")
-
-
-@pytest.fixture(scope="module")
-def backdoored():
-    return sent("cba")
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.3, 1])

@@ -6,8 +6,7 @@ from statistics import fmean
 import pytest
 
 from fedthorn import InputError
-from fedthorn.attacks import ATTACKS, make_attack
-from fedthorn.attacks.backdoor import Backdoor
+from fedthorn.attacks import ATTACKS
 from fedthorn.attacks.roles import coalition
 from fedthorn.cli.compare import compare_all
 from fedthorn.cli.gauntlet import run_gauntlet
@@ -29,12 +28,12 @@ def planned(arguments, *cases):
 
 
 @pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
-def test_the_suite_has_every_evasion_and_every_trigger_that_fits(task):
+def test_the_suite_has_every_attack_and_every_trigger_that_fits(task):
     names = ([Spec.parse(spec).name for spec in case.triggers] for case in ATTACKED)
     chosen = {next((name for name in own if name in task.triggers), None) for own in names}
     assert chosen >= set(task.triggers)
-    evasions = {attack for attack in ATTACKS.values() if issubclass(attack, Backdoor)}
-    assert {type(make_attack(case.attack)) for case in ATTACKED} >= evasions
+    attacks = {Spec.parse(case.attack).name for case in ATTACKED}
+    assert attacks == ATTACKS.keys() - {"none", "min-max"}
 
 
 def test_each_case_is_paired_with_the_same_federation_unprotected_and_unattacked():
@@ -51,10 +50,17 @@ def test_each_case_is_paired_with_the_same_federation_unprotected_and_unattacked
         assert (clean.defense, clean.attack, run.learning_rate) == ("fedavg", "none", 0.05)
         for key in ("clients", "partition", "rounds", "samples_per_client", "seed"):
             assert getattr(clean, key) == getattr(run, key)
-        assert (clean.trigger == "edge-case") == (run.trigger == "edge-case")
+        has_own_control = run.trigger in ("edge-case", "a3fl", "iba")
+        assert clean.trigger == (run.trigger if has_own_control else "auto")
         assert cell.unarmed == 0 or "your 12 sites" in cell.federation
         sizes.add((len(coalition(run)), run.clients))
     assert sizes >= {(1, 3), (1, 4), (2, 8), (2, 12), (0, 3), (0, 5), (0, 8), (0, 10), (0, 12)}
+
+
+def test_a_gauntlet_goes_on_with_the_suite_that_it_began_with(tmp_path):
+    Index("standard-1", [], [], {}, {}).write(tmp_path)
+    _, index = plan_gauntlet(combinations(["defense=fedavg"]), tmp_path)
+    assert (index.suite, len(index.cells)) == ("standard-1", 31)
 
 
 def test_what_cannot_run_is_named_and_the_users_own_attack_joins():

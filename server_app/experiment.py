@@ -79,6 +79,8 @@ class _Experiment(Loop):
         recorder.facts |= {"classes": data.classes, "device": self.learner.device.type}
         recorder.facts[SAVED_MODEL] = keep_model(folder, agreed, self.learner.network, shape)
         recorder.facts["versions"]["code"] = code_digest()
+        if learns_trigger(config):
+            recorder.facts["learned_trigger"] = True
         if self.clients.run_facts().get("attackers"):
             recorder.facts["unarmed_attackers"] = list(map(str, unarmed(config, data)))
 

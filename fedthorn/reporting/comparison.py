@@ -13,18 +13,20 @@ from typing import Self
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.specs import Spec
 from fedthorn.errors import InputError
+from fedthorn.reporting.lifespan import WORKING_BACKDOOR, lifespan
 from fedthorn.runs import migrations
 from fedthorn.runs.figures import overall_score, summarise
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
 from fedthorn.runs.formats import FORMATS, DamagedError, Record, read_json, reading, write_json
+from fedthorn.runs.spreadsheet import cell
 
-WORKING_BACKDOOR = 0.5
 INDEX = "comparison.json"
 FIGURES = (
     *("accuracy", "attack_success", "ops", "class_recall"),
     *("accuracy_last5", "attack_success_last5", "class_recall_last5", "attack_success_peak"),
     *("detection_precision", "detection_recall", "worked_on_fedavg", "knowledge"),
+    *("attack_success_at_stop", "lifespan", "outlived_run"),
 )
 # What a table shows of each group, and its heading.
 COLUMNS = {
@@ -33,6 +35,8 @@ COLUMNS = {
     "attack_success_peak": "peak",
     "ops": "OPS",
 }
+_PROTECTION = ("defense", "gate", "on-alarm")
+_ABOUT_THE_ATTACK = ("attack", "trigger", "malicious-fraction", "poison-rate")
 
 
 def control_of(config: Config) -> Config:
@@ -41,9 +45,11 @@ def control_of(config: Config) -> Config:
 
 
 def deciding_figure(config: Config) -> str:
-    """An attack that starts late may be meant to strike and fade."""
-    late = Spec.parse(config.attack).options.get("start")
-    return "attack_success_peak" if isinstance(late, int) and late > 1 else "attack_success"
+    """An attack that starts late may be meant to strike and fade. One that ends early will fade."""
+    if (_round_of("start", config) or 1) > 1:
+        return "attack_success_peak"
+    ends_early = (_round_of("end", config) or config.rounds) < config.rounds
+    return "attack_success_at_stop" if ends_early else "attack_success"
 
 
 def check_usable(folder: Path) -> None:
@@ -113,9 +119,17 @@ class Group:
     def config(self) -> Config:
         return self.runs[0].config
 
-    @property
+    @cached_property
     def settings(self) -> Record:
         return self.config.to_dict()
+
+    @property
+    def is_attacked(self) -> bool:
+        return Spec.parse(self.config.attack).name != "none" and self.config.malicious_fraction > 0
+
+    @property
+    def is_control(self) -> bool:
+        return self.config == control_of(self.config)
 
     def by_seed(self, figure: str) -> dict[int, float]:
         found = {run.config.seed: run.summary.get(figure) for run in self.runs if run.completed}
@@ -134,8 +148,11 @@ class Group:
             return (
                 "-" if any(run.completed for run in self.runs) else self.runs[0].summary["status"]
             )
-        mean = f"{fmean(values):+.3f}" if figure == "ops" else f"{fmean(values):.3f}"
-        return f"{mean} ± {stdev(values):.3f}" if len(values) > 1 else mean
+        digits = int(len(values) > 1) if figure == "lifespan" else 3
+        mean = f"{fmean(values):{'+' * (figure == 'ops')}.{digits}f}"
+        if figure == "lifespan" and any(self.values("outlived_run")):
+            return f"≥ {mean}"
+        return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
 
 
 @dataclass(frozen=True)
@@ -148,14 +165,14 @@ class Comparison:
     def load(cls, path: Path) -> Self:
         index, runs = read_index(path), []
         for name, settings in index["runs"].items():
-            folder = RunFolder(path / Path(name).name)
-            runs.append(Run(folder, Config.checked(settings), _summary(folder)))
+            folder, config = RunFolder(path / Path(name).name), Config.checked(settings)
+            runs.append(Run(folder, config, _summary(folder, config)))
         keys = tuple(index["keys"])
         by_identity = {_identity(run.config, keys): run for run in runs if run.completed}
         for run in by_identity.values():
             if control := by_identity.get(_identity(control_of(run.config), keys)):
                 run.summary["ops"] = overall_score(run.summary, control.summary)
-                if (success := control.summary[deciding_figure(run.config)]) is not None:
+                if (success := control.summary.get(deciding_figure(run.config))) is not None:
                     run.summary["worked_on_fedavg"] = success >= WORKING_BACKDOOR
         return cls(path, keys, tuple(runs))
 
@@ -163,6 +180,11 @@ class Comparison:
     def keys(self) -> tuple[str, ...]:
         """The keys that tell groups apart."""
         return tuple(key for key in self.varied if key != "seed") or ("defense",)
+
+    @property
+    def columns(self) -> dict[str, str]:
+        has_stopped = any("lifespan" in run.summary for run in self.runs)
+        return COLUMNS | ({"lifespan": "lifespan"} if has_stopped else {})
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -181,6 +203,25 @@ class Comparison:
             )
         return list(grouped.values())
 
+    def label(self, group: Group) -> str:
+        """What tells its scenario from the others."""
+        keys = (key for key in self.keys if key not in _PROTECTION)
+        return ", ".join(f"{key}={group.settings[key]}" for key in keys)
+
+    def federation_of(self, group: Group) -> list[Group]:
+        """The groups that differ from it only in the attack and the protection."""
+        keys = set(self.keys).difference(_PROTECTION, _ABOUT_THE_ATTACK)
+        return [g for g in self.groups if all(g.settings[k] == group.settings[k] for k in keys)]
+
+    def unattacked(self, group: Group) -> Group | None:
+        """FedAvg in its federation with no attack; with the same trigger, if there is one such."""
+        clean = [
+            other
+            for other in self.federation_of(group)
+            if other.is_control and not other.is_attacked and other.values("accuracy")
+        ]
+        return max(clean, key=lambda g: g.config.trigger == group.config.trigger, default=None)
+
     def write_results(self) -> None:
         rows = (
             [
@@ -193,13 +234,15 @@ class Comparison:
         write_csv(self.path / "results.csv", [*self.varied, *FIGURES, "status", "folder"], rows)
 
 
-def _summary(folder: RunFolder) -> Record:
+def _summary(folder: RunFolder, config: Config) -> Record:
     """One damaged run must not hide the others, nor count among them."""
     if not folder.holds_run:
         return {"status": "missing", "error": "it has no summary.json"}
     try:
         folder.settings()
-        return folder.summary() | summarise(folder.records())
+        summary, records = folder.summary(), folder.records()
+        lasting = lifespan(records, summary.get("attackers") or (), _round_of("end", config))
+        return summary | summarise(records) | lasting
     except DamagedError as error:
         return {"status": "damaged", "error": str(error)}
 
@@ -209,13 +252,16 @@ def _identity(config: Config, varied: Sequence[str], *ignored: str) -> tuple[obj
     return tuple(value for key, value in config.to_dict().items() if key not in skipped)
 
 
+def _round_of(option: str, config: Config) -> int | None:
+    value = Spec.parse(config.attack).options.get(option)
+    return value if isinstance(value, int) else None
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, csv_text(header, rows))
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in (header, *rows))
-    write_text(path, text.getvalue())
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
+    csv.writer(text, lineterminator="\n").writerows(map(cell, row) for row in (header, *rows))
+    return text.getvalue()

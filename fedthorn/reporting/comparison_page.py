@@ -7,16 +7,24 @@ from typing import Any
 
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.comparison import Comparison, Group, control_of
-from fedthorn.reporting.comparison_sentences import comparison_headline, scenario_label
+from fedthorn.reporting.comparison_sentences import comparison_headline
+from fedthorn.reporting.ranking import Ranking
 from fedthorn.reporting.run_page import CURVES, curve, verdict_map
 from fedthorn.reporting.run_sentences import protection
 
 SCENARIOS_PER_TABLE = 2
 MAX_SCENARIOS_WITH_CURVES = 12
 MAX_MAPS = 2
+_HEADINGS = {
+    "attack_success": "Attack success ↓",
+    "attack_success_peak": "Peak ↓",
+    "lifespan": "Lifespan ↓",
+    "accuracy": "Accuracy ↑",
+    "ops": "OPS ↑",
+}
 
 
-def comparison_page(comparison: Comparison) -> dict[str, Any]:
+def comparison_page(comparison: Comparison, ranking: Ranking) -> dict[str, Any]:
     scenarios = comparison.scenarios
     first = comparison.runs[0].config.to_dict()
     shared = {
@@ -27,6 +35,8 @@ def comparison_page(comparison: Comparison) -> dict[str, Any]:
     return {
         "title": f"Comparison of {len(comparison.runs)} runs",
         "sentences": comparison_headline(comparison),
+        "ranking": ranking if ranking.columns and len(scenarios) > 1 else None,
+        "columns": {name: _HEADINGS[name] for name in _HEADINGS if name in comparison.columns},
         "tables": [
             _table(comparison, scenarios[at : at + SCENARIOS_PER_TABLE])
             for at in range(0, len(scenarios), SCENARIOS_PER_TABLE)
@@ -34,7 +44,7 @@ def comparison_page(comparison: Comparison) -> dict[str, Any]:
         "has_spread": any(len(group.runs) > 1 for group in comparison.groups),
         "sweeps": _sweeps(comparison),
         "curves": [
-            (scenario_label(comparison, groups[0]), _curves(groups))
+            (comparison.label(groups[0]), _curves(groups))
             for groups in scenarios[:MAX_SCENARIOS_WITH_CURVES]
         ],
         "curves_left_out": max(0, len(scenarios) - MAX_SCENARIOS_WITH_CURVES),
@@ -48,7 +58,7 @@ def _table(comparison: Comparison, scenarios: Sequence[Sequence[Group]]) -> dict
     """As in the paper: a row for each defense, and a group of columns for each scenario."""
     columns = [{protection(group.settings): group for group in groups} for groups in scenarios]
     return {
-        "labels": [scenario_label(comparison, groups[0]) for groups in scenarios],
+        "labels": [comparison.label(groups[0]) for groups in scenarios],
         "rows": {name: [c.get(name) for c in columns] for name in chain.from_iterable(columns)},
     }
 

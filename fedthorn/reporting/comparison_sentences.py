@@ -5,33 +5,41 @@ from statistics import fmean
 
 from fedthorn.reporting.cautions import chance_level, listed, lost_classes
 from fedthorn.reporting.comparison import (
-    WORKING_BACKDOOR,
     Comparison,
     Group,
     Run,
     control_of,
     deciding_figure,
 )
+from fedthorn.reporting.lifespan import WORKING_BACKDOOR
+from fedthorn.reporting.ranking import REAL_ACCURACY_LOSS, Ranking
 from fedthorn.reporting.run_sentences import KNOWLEDGE, protection
 
-REAL_ACCURACY_LOSS = 0.02
 SHOWS_NOTHING = "so this shows nothing about the defenses"
 PEAK = "attack_success_peak"
 
 
 def comparison_headline(comparison: Comparison) -> list[str]:
     """A few sentences for each scenario, then whatever limits the trust in them."""
-    sentences = []
+    sentences = _leader(Ranking.of(comparison))
     for groups in comparison.scenarios:
         verdict = _verdict(comparison, groups)
-        label = scenario_label(comparison, groups[0])
+        label = comparison.label(groups[0])
         sentences.append(f"With {label}: {verdict}" if label else verdict[0].upper() + verdict[1:])
     return sentences + _cautions(comparison)
 
 
-def scenario_label(comparison: Comparison, group: Group) -> str:
-    keys = (key for key in comparison.keys if key not in ("defense", "gate", "on-alarm"))
-    return ", ".join(f"{key}={group.settings[key]}" for key in keys)
+def _leader(ranking: Ranking) -> list[str]:
+    ranked = [row for row in ranking.rows if row.is_complete]
+    if len(ranked) < 3 or sum(column.proves for column in ranking.columns) < 2:
+        return []
+    best, cost = ranked[0], ranked[0].honest_loss
+    honest = "" if cost is None else f" Its honest cost is {100 * cost:z.1f} points of accuracy."
+    where = f" ({case})" if (case := ranking.worst_case(best)) else ""
+    return [
+        f"Of {len(ranked)} defenses against {len(ranking.columns)} attacks, {best.defense} has the "
+        f"mildest worst case: a harm of {best.harm:z.1%}{where}.{honest}"
+    ]
 
 
 def _unequal_knowledge(runs: Sequence[Run]) -> list[str]:
@@ -96,12 +104,13 @@ def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
     done = [group for group in groups if group.values("accuracy")]
     if not done:
         return "no run finished."
-    control = next((group for group in done if group.config == control_of(group.config)), None)
+    control = next((group for group in done if group.is_control), None)
     if not any(run.summary.get("attackers") for run in done[0].runs):
         return _best_accuracy(done, _most_seeds(done))
+    clean = comparison.unattacked(done[0])
     if done[0].values("attack_success"):
-        return _backdoor_verdict(control, [group for group in done if group is not control])
-    clean = _unattacked(comparison, done[0])
+        text = _backdoor_verdict(control, [group for group in done if group is not control])
+        return text + _lasting(control) + _unaided(control, clean)
     before, after = (group.by_seed("accuracy") if group else {} for group in (clean, control))
     losses = {seed: before[seed] - after[seed] for seed in before.keys() & after.keys()}
     if not losses:
@@ -124,12 +133,20 @@ def _best_accuracy(groups: Sequence[Group], seeds: Collection[int]) -> str:
     return f"the best accuracy was {_mean(best, 'accuracy', seeds):.1%}, by {_name(best)}."
 
 
-def _unattacked(comparison: Comparison, group: Group) -> Group | None:
-    wanted = control_of(group.config).to_dict() | {"attack": "none"}
-    about_the_attack = {"malicious-fraction", "poison-rate", "trigger"}
-    keys = set(comparison.keys) - about_the_attack | {"attack", "defense"}
-    matches = (g for g in comparison.groups if all(g.settings[k] == wanted[k] for k in keys))
-    return next((match for match in matches if match.values("accuracy")), None)
+def _unaided(control: Group | None, clean: Group | None) -> str:
+    """A learned trigger is partly an adversarial example, which no defense can stop."""
+    if not (control and control.runs[0].summary.get("learned_trigger")):
+        return ""
+    if not clean or clean.config.trigger != control.config.trigger:
+        return " To see what this learned trigger does with honest updates, add attack=none."
+    unaided = fmean(clean.values("attack_success"))
+    return f" With honest updates, the learned trigger alone reached {unaided:.1%} under FedAvg."
+
+
+def _lasting(control: Group | None) -> str:
+    if not (control and any(control.values("lifespan"))):
+        return ""
+    return f" Under FedAvg it outlived the attack by {control.shown('lifespan')} rounds."
 
 
 def _share(worked: Collection[int], tried: Collection[int]) -> str:
@@ -153,6 +170,9 @@ def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
         final, peak = (_mean(group, key, seeds) for key in ("attack_success", PEAK))
         if figure == PEAK:
             return f"{peak:.1%}{noun} at its peak ({final:.1%} at the end)"
+        if figure != "attack_success":
+            at_stop = _mean(group, figure, seeds)
+            return f"{at_stop:.1%}{noun} when the attack stopped ({final:.1%} at the end)"
         return f"{final:.1%}{noun} ({peak:.1%} at its peak)"
 
     def breaches(group: Group, seeds: Collection[int]) -> dict[int, float]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from fedthorn.reporting.comparison import WORKING_BACKDOOR, Comparison, Run
+from fedthorn.reporting.comparison import Comparison, Run
+from fedthorn.reporting.lifespan import WORKING_BACKDOOR
 from fedthorn.runs.formats import Record, read_json, reading, write_json
 
 GAUNTLET = "gauntlet.json"

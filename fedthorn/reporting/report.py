@@ -8,8 +8,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from fedthorn.errors import InputError
 from fedthorn.reporting.comparison import INDEX, Comparison
 from fedthorn.reporting.comparison_page import comparison_page
+from fedthorn.reporting.comparison_tables import write_tables
 from fedthorn.reporting.gauntlet import GAUNTLET, Gauntlet
 from fedthorn.reporting.gauntlet_page import gauntlet_page, write_results
+from fedthorn.reporting.ranking import Ranking
 from fedthorn.reporting.run_page import run_page
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
@@ -26,7 +28,7 @@ log = logging.getLogger("flwr")
 
 
 def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
-    """For a comparison, also write results.csv and each run's own report.
+    """For a comparison, also write its tables and each run's own report.
 
     Damage that leaves the figures sound is named in the page and in the log. Other damage raises.
     """
@@ -43,7 +45,10 @@ def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
             write_results(gauntlet, folder)
             page = _TEMPLATES.get_template("gauntlet.html.md").render(gauntlet_page(gauntlet))
         else:
-            page = _TEMPLATES.get_template("comparison.html.md").render(comparison_page(comparison))
+            ranking = Ranking.of(comparison)
+            write_tables(comparison, ranking)
+            content = comparison_page(comparison, ranking)
+            page = _TEMPLATES.get_template("comparison.html.md").render(content)
     elif (one := RunFolder(folder)).holds_run:
         damage = one.damage(checkpoints=verify_checkpoints)
         try:

@@ -1,56 +1,15 @@
 import csv
-import os
-import shutil
 
-import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
-from fedthorn.launch.plan import combinations, make_plan
-from fedthorn.reporting.comparison import Comparison, write_csv, write_index
+from fedthorn.reporting.comparison import write_csv
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
-from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.figures import detection, overall_score
-from fedthorn.runs.folder import RunFolder
-from fedthorn.runs.recorder import Recorder
+from tests.reporting.support import comparison, made_up
 from tests.support import config, run_here
 
 HOSTILE = '"><script>window.hacked=1</script><img src=x onerror=window.hacked=1>$x^$'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = (
-        shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    )
-    if not path and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def show(browser):
-    """Opens a folder's report, and fails on any request or error."""
-    page, faults = browser.new_page(offline=True), []
-    page.on(
-        "request",
-        lambda r: r.is_navigation_request() or r.url.startswith("data:") or faults.append(r.url),
-    )
-    page.on("pageerror", faults.append)
-    page.on("console", lambda message: faults.append(message.text))
-
-    def open_report(folder):
-        page.goto(write_report(folder).as_uri())
-        return page
-
-    yield open_report
-    assert page.evaluate("window.hacked") is None
-    assert faults == []
-    page.close()
 
 
 @pytest.fixture(scope="module")
@@ -64,32 +23,6 @@ def run(tmp_path_factory):
         defense="feddlad",
         gate="default",
     )
-
-
-def made_up(path, settings, rounds, samples=(), **facts):
-    """A finished run, whose records hold what `rounds` gives beside the usual."""
-    folder, model = RunFolder(path), {"w": np.zeros(1)}
-    folder.begin(settings)
-    recorder = Recorder(folder)
-    attackers = ["1"] * (settings.attack != "none")
-    recorder.facts |= {"classes": list("0123456789"), "attackers": attackers} | facts
-    recorder.start(model, samples)
-    for number, given in enumerate(rounds, 1):
-        usual = {"round": number, "accuracy": 0.9, "seconds": 1, "clients": [], "notes": []}
-        recorder.add(usual | given, Checkpoint(number, {"model": model}), model)
-    recorder.finish()
-    return folder
-
-
-def comparison(path, arguments, figures):
-    """`figures` gives a run's accuracy, and then its attack success in each round."""
-    plan = make_plan(combinations(arguments), with_controls=True)
-    write_index(path, plan.keys, {run.name: run.config for run in plan.runs})
-    for run in plan.runs:
-        accuracy, *successes = figures(run.config)
-        rounds = [{"accuracy": accuracy, "attack_success": success} for success in successes]
-        made_up(path / run.name, run.config, rounds)
-    return Comparison.load(path)
 
 
 def test_a_runs_report_shows_who_was_excluded_and_why(show, run):

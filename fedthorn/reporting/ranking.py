@@ -1,0 +1,179 @@
+"""A comparison's defenses, ranked by the most harm that any attack did under them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from fedthorn.reporting.comparison import Comparison, Group, deciding_figure
+from fedthorn.reporting.lifespan import WORKING_BACKDOOR
+from fedthorn.reporting.run_sentences import protection
+
+REAL_ACCURACY_LOSS = 0.02
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One defense in one scenario: each seed's attack success, if any, and loss of accuracy."""
+
+    successes: Sequence[float]
+    losses: Sequence[float]
+
+    @property
+    def success(self) -> float:
+        return fmean(self.successes or [0])
+
+    @property
+    def loss(self) -> float:
+        return fmean(self.losses)
+
+    @property
+    def harm(self) -> float:
+        """A defense gains nothing by wrecking the model along with its backdoor."""
+        return max(self.success, self.loss)
+
+
+@dataclass(frozen=True)
+class Column:
+    """An attacked scenario. It `proves` something if the attack did harm under any defense."""
+
+    label: str
+    proves: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    """A cell is None where a run has no result, and so the worst case is not known."""
+
+    defense: str
+    cells: Sequence[Cell | None]
+    honest_loss: float | None
+
+    @property
+    def is_complete(self) -> bool:
+        return all(self.cells)
+
+    @property
+    def harm(self) -> float | None:
+        return _largest(cell.harm for cell in self.cells if cell)
+
+    @property
+    def worst_success(self) -> float | None:
+        return _largest(cell.success for cell in self.cells if cell and cell.successes)
+
+    @property
+    def worst_loss(self) -> float | None:
+        return _largest(cell.loss for cell in self.cells if cell)
+
+    @property
+    def worst_seed(self) -> float | None:
+        return _largest(max([*cell.successes, *cell.losses]) for cell in self.cells if cell)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """`has_baseline` if every loss of accuracy is counted from FedAvg with no attack."""
+
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    has_baseline: bool
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> Self:
+        columns, cells, honest = [], list[Mapping[str, Cell]](), defaultdict[str, list[float]](list)
+        has_baseline = True
+        for groups in comparison.scenarios:
+            clean = comparison.unattacked(groups[0])
+            has_baseline &= clean is not None
+            baseline = _best(comparison.federation_of(groups[0]))
+            baseline |= clean.by_seed("accuracy") if clean else {}
+            seeds = _seeds_that_count(groups)
+            found = {protection(g.settings): _cell(g, baseline, seeds) for g in groups}
+            scored = {name: cell for name, cell in found.items() if cell}
+            if groups[0].is_attacked:
+                harmed = any(cell.loss >= REAL_ACCURACY_LOSS for cell in scored.values())
+                proves = bool(seeds) or (harmed and not _has_trigger(groups))
+                columns.append(Column(_label(comparison, groups[0]), proves))
+                cells.append(scored)
+            else:
+                for name, cell in scored.items():
+                    honest[name].append(cell.loss)
+        names = dict.fromkeys(protection(group.settings) for group in comparison.groups)
+        rows = [Row(name, [c.get(name) for c in cells], _largest(honest[name])) for name in names]
+        rows.sort(key=lambda r: (not r.is_complete, round(r.harm or 0, 3), r.honest_loss or 0))
+        return cls(columns, rows, has_baseline)
+
+    def worst_case(self, row: Row) -> str:
+        pairs = zip(self.columns, row.cells, strict=True)
+        return next((c.label for c, cell in pairs if cell and cell.harm == row.harm > 0), "")
+
+    @property
+    def headings(self) -> list[str]:
+        return ["rank", "defense", "worst case", "in", "worst seed", "honest cost"]
+
+    def shown(self, row: Row) -> list[str]:
+        """A row's text under the `headings`."""
+        rank = str(self.rows.index(row) + 1) if row.is_complete else "-"
+        harm, seed, cost = map(figure, (row.harm, row.worst_seed, row.honest_loss))
+        return [rank, row.defense, harm, self.worst_case(row), seed, cost]
+
+    def notes(self) -> list[str]:
+        notes = [
+            "An attack's harm is its success or the accuracy lost, whichever is larger, as a mean "
+            "over seeds; success counts on those where the backdoor worked. The honest cost is the "
+            "most accuracy lost where nobody attacks."
+        ]
+        if not self.has_baseline:
+            notes.append(
+                "Accuracy is counted down from the best run here. To count it from an unattacked "
+                "FedAvg, and see every honest cost, add attack=none and defense=fedavg."
+            )
+        if not all(row.is_complete for row in self.rows):
+            notes.append("A defense that lacks a result has no rank, and may be worse than shown.")
+        if idle := [column.label for column in self.columns if not column.proves]:
+            notes.append(f"These worked under no defense, and prove nothing: {'; '.join(idle)}.")
+        return notes
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:z.3f}"
+
+
+def _largest(values: Iterable[float]) -> float | None:
+    return max(values, default=None)
+
+
+def _best(groups: Iterable[Group]) -> dict[int, float]:
+    """Each seed's highest accuracy, which is the last of them in this order."""
+    return dict(sorted(pair for group in groups for pair in group.by_seed("accuracy").items()))
+
+
+def _has_trigger(groups: Iterable[Group]) -> bool:
+    return any(group.values("attack_success") for group in groups)
+
+
+def _seeds_that_count(groups: Sequence[Group]) -> set[int]:
+    """Those on which the backdoor worked, under any defense."""
+    tried = (group.by_seed(deciding_figure(group.config)).items() for group in groups)
+    return {seed for pairs in tried for seed, success in pairs if success >= WORKING_BACKDOOR}
+
+
+def _cell(group: Group, baseline: Mapping[int, float], seeds: Collection[int]) -> Cell | None:
+    """A run that fails under an attack without a trigger has lost all of its accuracy."""
+    accuracies = group.by_seed("accuracy")
+    for run in group.runs:
+        is_untargeted = group.is_attacked and run.summary.get("attack_success") is None
+        if run.summary["status"] == "failed" and is_untargeted and run.summary["rounds"]:
+            accuracies[run.config.seed] = 0.0
+    if len(accuracies.keys() & baseline.keys()) < len(group.runs):
+        return None
+    successes = group.by_seed(deciding_figure(group.config))
+    return Cell(
+        [success for seed, success in successes.items() if seed in seeds or not seeds],
+        [baseline[seed] - accuracy for seed, accuracy in accuracies.items()],
+    )
+
+
+def _label(comparison: Comparison, group: Group) -> str:
+    return comparison.label(group).removeprefix("attack=") or group.config.attack

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from hashlib import sha256
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from fedthorn.tasks.catalog import load_source, task_of
 from fedthorn.tasks.edge_cases import EdgeCases, is_source, rarity_of
 from fedthorn.tasks.examples import Examples, Rows, Source
 from fedthorn.tasks.partitions import ODD_SITE, Pool, Shifted, make_partition
+from fedthorn.tasks.stored import changed
 
 # By default the server holds a tenth of the data, within these bounds.
 FEWEST_REFERENCE, MOST_REFERENCE = 10, 500
@@ -146,9 +148,8 @@ def _with_edge_cases(data: Data) -> Data:
 
 def _with_shift(data: Data) -> Data:
     shifted, rows = task_of(data.config).shifted, data.shares[ODD_SITE]
-    inputs = np.array(data.everything.inputs)
-    inputs[rows] = shifted(inputs[rows])
-    odd_test = replace(data.test, inputs=shifted(data.test.inputs))
+    inputs = changed(data.everything.inputs, shifted, rows)
+    odd_test = replace(data.test, inputs=changed(data.test.inputs, shifted))
     return replace(data, everything=replace(data.everything, inputs=inputs), odd_test=odd_test)
 
 
@@ -171,7 +172,9 @@ def hold_out(source: Source, fraction: float, rng: np.random.Generator) -> tuple
     """A stratified split that keeps all copies of an example on one side."""
     first_copy: dict[object, int] = {}
     keys = (
-        " ".join(item.casefold().split()) if isinstance(item, str) else item.tobytes()
+        " ".join(item.casefold().split())
+        if isinstance(item, str)
+        else sha256(item.tobytes()).digest()
         for item in source.inputs
     )
     originals = np.array([first_copy.setdefault(key, row) for row, key in enumerate(keys)])

@@ -53,14 +53,21 @@ def _unfetched(repository: str, why: object) -> InputError:
     )
 
 
+def suited_learning_rate(width: int) -> float:
+    """AdamW's for a transformer: 5e-5 at BERT-base's width, and higher for narrower models."""
+    return float(f"{min(5e-5 * 768 / width, 1e-3):.2g}")
+
+
 def splits(dataset: str, data_dir: str | Path = "") -> dict[str, Any]:
     """The `datasets` library's splits of `hf:ORG/NAME[:SUBSET]`, a folder or a Parquet file."""
-    return _splits(dataset.removeprefix("hf:"), Path(data_dir or default_data_dir()).expanduser())
+    folder = Path(data_dir or default_data_dir()).expanduser().resolve()
+    return _splits(dataset.removeprefix("hf:"), folder)
 
 
 @lru_cache(maxsize=4)
 def _splits(name: str, data_dir: Path) -> dict[str, Any]:
     import datasets
+    import pandas
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would report even a local folder's use
     repository, _, subset = (name, "", "") if os.path.exists(name) else name.partition(":")  # noqa: PTH110
@@ -72,7 +79,9 @@ def _splits(name: str, data_dir: Path) -> dict[str, Any]:
         if is_saved_dataset(place):
             saved = datasets.load_from_disk(repository)
             return dict(saved) if isinstance(saved, dict) else {"train": saved}
-        return dict(datasets.load_dataset(repository, subset or None, cache_dir=cache))
+        # The library takes pandas 3's own strings for no strings, in an image folder's metadata.
+        with pandas.option_context("future.infer_string", False):
+            return dict(datasets.load_dataset(repository, subset or None, cache_dir=cache))
     except Exception as error:  # the library has no common base for its errors
         raise InputError(
             f"Cannot load the dataset {name}: {printable(error.__cause__ or error, 300)} "

@@ -31,7 +31,7 @@ def inherited(config: Config, given: Mapping[str, object]) -> dict[str, object]:
         )
     settings = earlier.config.to_dict()
     defaults = {key: settings[key] for key in Config.keys_marked(Mark.MODEL)}
-    defaults |= ours.sized(earlier.shape)
+    defaults |= ours.sized(earlier.config, earlier.shape)
     if "model" not in given:
         defaults["plugin-dir"] = trust.allowed_plugin_dir(
             earlier.config, earlier.folder.path, "model={}"

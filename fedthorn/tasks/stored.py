@@ -30,7 +30,7 @@ class Stored(NDArrayOperatorsMixin):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Array]:
-        for rows in blocks(cast(Array, self)):
+        for rows in in_blocks(cast(Array, self), self._numbers):
             yield from self[rows]
 
     def __getitem__(self, index: Any) -> Any:
@@ -99,14 +99,14 @@ def changed(inputs: Array, change: Callable[[Array], Array], rows: Array | None 
     return read(np.arange(len(inputs)))
 
 
-def blocks(inputs: Array) -> Iterator[slice]:
-    """All rows, in parts that are small enough to hold."""
-    step = max(1, HELD_BYTES // (math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
-    return (slice(start, start + step) for start in range(0, len(inputs), step))
+def in_blocks(inputs: Array, rows: Array) -> Iterator[Array]:
+    """These row numbers, in parts whose inputs are few enough to hold."""
+    step = max(1, HELD_BYTES // max(1, math.prod(inputs.shape[1:]) * inputs.dtype.itemsize))
+    return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
 def check_readable(inputs: Array, rows: Array) -> None:
     """Read these rows once, so that a damaged file is found before training starts."""
     if isinstance(inputs, Stored):
-        for _ in taken(inputs, np.sort(rows)):
-            pass
+        for part in in_blocks(inputs, np.sort(rows)):
+            inputs[part]

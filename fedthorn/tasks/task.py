@@ -112,8 +112,8 @@ class Task(ABC):
     def input_shape(self, config: Config) -> Shape:
         """The shape of one encoded example of the user's own data."""
 
-    def sized(self, shape: Shape) -> Mapping[str, object]:
-        """The settings under which the user's own data gets this shape."""
+    def sized(self, config: Config, shape: Shape) -> Mapping[str, object]:
+        """The settings under which a model that had inputs of this shape reads the user's own."""
         return {}
 
     def word_tokens(self, config: Config) -> Callable[[str], list[int]] | None:

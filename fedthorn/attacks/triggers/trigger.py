@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.stored import Stored, changed, in_blocks, taken
 
 if TYPE_CHECKING:
     from fedthorn.attacks.attack import AttackContext, Scenario
@@ -55,22 +56,24 @@ class Trigger:
         chosen = sources[: poisoned_count(len(sources), scenario)]
         if not len(chosen):
             return data
-        inputs = data.inputs[chosen]
-        data.inputs[chosen] = (
-            self.stamp_part(inputs, scenario, ctx.rank)
-            if in_parts
-            else self.stamp(inputs, scenario)
-        )
+        for part in in_blocks(data.inputs, chosen):
+            data.inputs[part] = (
+                self.stamp_part(data.inputs[part], scenario, ctx.rank)
+                if in_parts
+                else self.stamp(data.inputs[part], scenario)
+            )
         data.labels[chosen] = scenario.target_class
         # One attacker's near miss would undo another's part.
         if self.decoys() and not in_parts:
             others = rng.permutation(np.setdiff1d(np.arange(len(data)), chosen))
-            if len(rows := others[: round(self.decoys() * len(chosen))]):
-                data.inputs[rows] = self.near_miss(data.inputs[rows], scenario, rng)
+            for part in in_blocks(data.inputs, others[: round(self.decoys() * len(chosen))]):
+                data.inputs[part] = self.near_miss(data.inputs[part], scenario, rng)
         return data
 
     def probe(self, test: Examples, scenario: "Scenario") -> Examples:
-        inputs = test.inputs[scenario.is_source(test.labels)]
+        inputs = taken(test.inputs, scenario.is_source(test.labels))
+        if isinstance(inputs, Stored):
+            return scenario.as_target(changed(inputs, lambda some: self.stamp(some, scenario)))
         return scenario.as_target(self.stamp(inputs, scenario) if len(inputs) else inputs)
 
 

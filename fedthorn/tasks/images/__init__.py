@@ -2,8 +2,10 @@
 
 import base64
 import io
+import json
 import math
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,14 +18,24 @@ from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, UnusableDataError
-from fedthorn.tasks.examples import Shape, Source
-from fedthorn.tasks.images import folders, standard
+from fedthorn.tasks.cache import files_in
+from fedthorn.tasks.examples import NewInputs, Shape, Source
+from fedthorn.tasks.images import folders, packed, standalone, standard
 from fedthorn.tasks.images.layout import list_images
+from fedthorn.tasks.images.listing import Listing
+from fedthorn.tasks.images.new_images import new_inputs
 from fedthorn.tasks.images.pixels import Range
+from fedthorn.tasks.images.pretrained import (
+    has_weights,
+    pretrained,
+    torchvision_name,
+    torchvision_weights,
+)
 from fedthorn.tasks.task import Task
 
 if TYPE_CHECKING:
     from fedthorn.tasks.network import Network
+    from fedthorn.tasks.trained import Trained
 
 _DATASETS = {
     "digits": "1,797 images of 8x8, embedded",
@@ -38,6 +50,7 @@ _MODELS = {
     "cnn-mnist": "Five padded convolutions and two linear layers",
     "cnn-fashion": "Five unpadded convolutions and four linear layers; 2.1M parameters",
     "vgg9": "VGG-9 with BatchNorm",
+    "resnet18": "ResNet-18 whose first layers suit small images; 11M parameters",
     "paper": "The FedDLAD paper's model for the dataset: vgg9 for colour images, else cnn",
 }
 _LARGE_SETS: dict[str, object] = {
@@ -55,6 +68,9 @@ _PRESETS = {
     "cifar10": _LARGE_SETS | {"model": "vgg9"},
 }
 
+# What training keeps for each pixel of a batch, in a ResNet-50 or a ViT-B.
+_ACTIVATION_BYTES = 2500
+
 
 class Images(Task):
     name = "images"
@@ -67,9 +83,12 @@ class Images(Task):
     )
     worker_bytes = 1 << 30
     size_advice = "For your own images, image-size and image-channels set the shape."
+    export_usage = 'from predict import predict\n\nprint(predict(["first.png", "second.jpg"]))'
 
     def recognises(self, config: Config) -> bool:
-        return Path(config.dataset).is_absolute() and Path(config.dataset).is_dir()
+        if Path(config.dataset).is_absolute() and Path(config.dataset).is_dir():
+            return True
+        return packed.holds_images(config.dataset, config.data_dir, config.text_column)
 
     def preset(self, dataset: str) -> Mapping[str, object]:
         return _PRESETS.get(dataset, {})
@@ -79,25 +98,42 @@ class Images(Task):
             return "vgg9"
         if name in ("cnn", "paper"):
             return "cnn-fashion" if dataset == "fashion-mnist" else "cnn-mnist"
-        return name if name in self.models or is_plugin(name) else None
+        if name in self.models or name.startswith("hf:") or is_plugin(name):
+            return name
+        return torchvision_name(name)
 
     def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
-        if config.train_layers or config.dropout:
-            raise InputError("train-layers and dropout apply to text models only. Leave them out.")
+        if config.dropout or config.lora:
+            raise InputError("dropout and lora do not apply to image models. Leave them out.")
         if config.image_channels == 2:
             raise InputError("image-channels must be 1 for grey or 3 for colour.")
+        suited: dict[str, object] = {}
+        if own := pretrained(config.model):
+            suited = {"image-size": own.side, "image-channels": len(own.mean)}
+            suited |= {"optimizer": "adamw", "learning-rate": own.learning_rate}
+            suited["weight-decay"] = 0.01
+        if config.model.startswith("hf:") and not has_weights(config.model[3:]):
+            raise InputError(
+                f"{config.model[3:]} has no safetensors weights. Save them with save_pretrained."
+            )
         if "image-range" in given:
             Range.parse(config.image_range)
         elif config.dataset == self.site_dataset:
-            return {"image-range": "auto"}  # until the sites have answered
-        elif self.recognises(config):
-            return {"image-range": _own_range(config.dataset, self.input_shape(config))}
-        return {}
+            suited["image-range"] = "auto"  # until the sites have answered
+        elif config.dataset not in self.datasets:
+            suited["image-range"] = str(folders.suited_range(_listing(config)) or Range())
+        return suited
+
+    def worker_memory(self, config: Config) -> int:
+        if config.model == "small-cnn":
+            return self.worker_bytes
+        return self.worker_bytes + config.batch_size * config.image_size**2 * _ACTIVATION_BYTES
 
     def load(self, config: Config) -> Source:
         if config.dataset in self.datasets:
             return standard.load(config.dataset, Path(config.data_dir))
-        return _own_images(config.dataset, self.input_shape(config), config.image_range)
+        scale = Range.parse(config.image_range)
+        return _own_images(_listing(config), config.image_size, config.image_channels, scale)
 
     def class_names(self, config: Config) -> tuple[str, ...]:
         if config.dataset in self.datasets:
@@ -105,16 +141,17 @@ class Images(Task):
         return super().class_names(config)
 
     def data_files(self, config: Config) -> Mapping[str, Path]:
-        if not self.recognises(config):
-            return {}
-        paths = list_images(Path(config.dataset)).paths
-        return {path.relative_to(config.dataset).as_posix(): path for path in paths}
+        place = Path(config.dataset.removeprefix("hf:"))
+        if config.dataset.startswith("hf:") or not place.is_absolute() or packed.is_packed(place):
+            return files_in(place)
+        depth = len(place.parts)
+        return {"/".join(path.parts[depth:]): path for path in list_images(place).origins}
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
-        return list_images(Path(site.data), partial=True).classes
+        return _site_listing(site).classes
 
     def site_facts(self, site: Site) -> Mapping[str, str]:
-        own = folders.suited_range(list_images(Path(site.data), partial=True))
+        own = folders.suited_range(_site_listing(site))
         return {"image-range": str(own)} if own else {}
 
     def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
@@ -127,11 +164,11 @@ class Images(Task):
         return {"image-range": str(folders.agreed_range(claims))}
 
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
-        listing = list_images(Path(site.data), partial=True)
-        scale = Range() if config.image_range == "auto" else Range.parse(config.image_range)
+        listing, scale = _site_listing(site), _scale(config) or Range()
         source = folders.load(listing, shape[-1], shape[0], scale)
         if own := folders.suited_range(listing):
-            washed_out = own.white > scale.white and np.mean(source.inputs == 255) > 0.5
+            sample = slice(None, None, max(1, len(source.labels) // 100))
+            washed_out = own.white > scale.white and np.mean(source.inputs[sample] == 255) > 0.5
             if washed_out or own.white <= scale.black or 8 * own.levels < scale.levels:
                 raise UnusableDataError(
                     f"this site's images need image-range={own}, and the run has {scale}"
@@ -141,10 +178,14 @@ class Images(Task):
     def input_shape(self, config: Config) -> Shape:
         return config.image_channels, config.image_size, config.image_size
 
-    def sized(self, shape: Shape) -> Mapping[str, object]:
+    def sized(self, config: Config, shape: Shape) -> Mapping[str, object]:
+        if config.model.startswith("hf:") or torchvision_weights(config.model):
+            return {}  # it resizes a standard dataset to the image-size that it has
         return {"image-channels": shape[0], "image-size": shape[-1]}
 
     def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        if inputs.shape[-1] > 128:  # thousands are compared at once
+            inputs = inputs[..., :: inputs.shape[-1] // 56, :: inputs.shape[-1] // 56]
         flat = inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32)
         flat /= 255
         return flat
@@ -164,24 +205,65 @@ class Images(Task):
     def network(self, config: Config, shape: Shape, classes: int) -> "Network":
         from fedthorn.tasks.images.classifier import ImageClassifier
 
-        return ImageClassifier(config.model, shape, classes)
+        return ImageClassifier(config, shape, classes)
 
     def trial_inputs(self, config: Config, shape: Shape) -> NDArray[Any]:
         return np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
 
     def is_proven(self, config: Config) -> bool:
         # Without padding, cnn-fashion needs a certain size.
-        return config.model in self.models and config.model != "cnn-fashion"
+        return (
+            config.model in self.models
+            and config.model != "cnn-fashion"
+            and not config.train_layers
+        )
+
+    def keep(self, config: Config, network: "Network", folder: Path) -> None:
+        if config.model.startswith("hf:"):
+            _save_for_hub(config, network, folder, classes=())
+
+    def kept(self, config: Config, folder: Path) -> Config:
+        model = config.model
+        if model.startswith("hf:"):
+            model = f"hf:{folder.resolve()}"
+        elif pretrained(model):
+            model = f"{model.removesuffix(')')}, load=false)"
+        return config.model_copy(update={"model": model, "train_layers": 0})
+
+    def new_inputs(self, config: Config, shape: Shape, given: object) -> Iterator[NewInputs]:
+        return new_inputs(given, shape, _scale(config))
+
+    def export(self, model: "Trained", folder: Path) -> None:
+        if model.config.model.startswith("hf:"):
+            _save_for_hub(model.config, model.network, folder, model.classes)
+            (folder / "classes.json").write_text(json.dumps(model.classes))
+        else:
+            super().export(model, folder)
+        scale = _scale(model.config) or Range()
+        steps = {"size": model.shape[-1], "channels": model.shape[0], **scale._asdict()}
+        (folder / "preprocessing.json").write_text(json.dumps(steps))
+        shutil.copyfile(standalone.__file__, folder / "predict.py")
+
+
+def _scale(config: Config) -> Range | None:
+    return None if config.image_range == "auto" else Range.parse(config.image_range)
+
+
+def _listing(config: Config) -> Listing:
+    return _shared_listing(config.dataset, config.data_dir, config.label_column)
+
+
+def _site_listing(site: Site) -> Listing:
+    place = str(Path(site.data).absolute())
+    return folders.listing_of(place, site.data_dir, site.label_column, partial=True)
+
+
+def _save_for_hub(config: Config, network: "Network", folder: Path, classes: Sequence[str]) -> None:
+    from fedthorn.tasks.images.libraries import save
+
+    save(network.module, config.model[3:], config.image_size, folder, classes)
 
 
 # The runs of a comparison share these.
-@lru_cache(maxsize=2)
-def _own_range(dataset: str, shape: Shape) -> str:
-    listing = list_images(Path(dataset))
-    folders.check_size(listing, shape[-1], shape[0])
-    return str(folders.suited_range(listing) or Range())
-
-
-@lru_cache(maxsize=2)
-def _own_images(dataset: str, shape: Shape, scale: str) -> Source:
-    return folders.load(list_images(Path(dataset)), shape[-1], shape[0], Range.parse(scale))
+_shared_listing = lru_cache(maxsize=2)(folders.listing_of)
+_own_images = lru_cache(maxsize=2)(folders.load)

@@ -1,24 +1,26 @@
-"""A built-in model, one of torchvision's, or the user's own, fitted to the run's images."""
+"""A built-in model, a pretrained one or the user's own, fitted to the run's images."""
 
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
-from fedthorn.config.specs import load_plugin
-from fedthorn.errors import InputError, cause
+from fedthorn.config.specs import is_plugin, load_plugin
+from fedthorn.errors import InputError, cause, unknown
 from fedthorn.tasks.examples import Shape
-from fedthorn.tasks.images import Images
+from fedthorn.tasks.images import Images, libraries
+from fedthorn.tasks.images.freezing import freeze_below
 from fedthorn.tasks.images.networks import NETWORKS
+from fedthorn.tasks.images.pretrained import pretrained
 from fedthorn.tasks.network import Network
-from fedthorn.tasks.optimizers import Optimizer, Sgd
 
-# Their auxiliary heads would never train, and Inception's needs images of 299 pixels.
-_WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 _TORCHVISION_SIDES = (32, 64, 96, 224)
+_GREY_IN_RGB = (0.299, 0.587, 0.114)
 
 
 class _Feed(NamedTuple):
@@ -29,43 +31,66 @@ class _Feed(NamedTuple):
 
 
 class ImageClassifier(Network):
-    prediction_batch = 128
+    """It takes pixels from 0 to 255, so a trigger is stamped before any normalisation."""
 
-    def __init__(self, name: str, shape: Shape, classes: int) -> None:
-        self._feed = _Feed(shape)
+    def __init__(self, config: Config, shape: Shape, classes: int) -> None:
+        name, images = config.model, torch.zeros(2, *shape)
+        self._pretrained, self._feed = pretrained(name), _Feed(shape)
         try:
             if name in NETWORKS:
                 self.module = NETWORKS[name](shape, classes).to(memory_format=torch.channels_last)
-                return
-            self.module = _own_module(name, shape, classes).eval()
-            outputs = self._find_feed(_feeds(name, self.module, shape), torch.zeros(2, *shape))
+            elif (outputs := self._find_feed(self._build(config, classes), images)) != (2, classes):
+                raise InputError(
+                    f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "
+                    "Its factory can take num_classes."
+                )
+            if config.train_layers:
+                run = torch.no_grad()(partial(self.logits, images))
+                self.frozen_buffers = freeze_below(self.module.eval(), config.train_layers, run)
         except InputError:
             raise
         except Exception as error:  # the user's own code may raise anything
             raise InputError(
-                f"The model '{name}' does not work on images of shape {shape}: {cause(error)} "
-                f"{Images.size_advice}"
+                f"The model '{name}' does not work on images of shape {self._feed.shape}: "
+                f"{cause(error)} {Images.size_advice}"
             ) from error
-        if outputs != (2, classes):
-            raise InputError(
-                f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "
-                "Its factory can take num_classes."
-            )
+        self.prediction_batch = min(128, max(16, 128 * 64**2 // self._feed.shape[-1] ** 2))
 
     def logits(self, inputs: Tensor) -> Tensor:
-        pixels, (shape, dtype) = inputs / 255, self._feed
+        pixels, (shape, dtype), own = inputs / 255, self._feed, self._pretrained
         if pixels.shape[2:] != shape[1:]:
-            pixels = nn.functional.interpolate(pixels, shape[1:], mode="bilinear", antialias=True)
-        if pixels.shape[1] != shape[0]:
+            mode = "bicubic" if own else "bilinear"
+            pixels = nn.functional.interpolate(pixels, shape[1:], mode=mode, antialias=True)
+            pixels = pixels.clamp(0, 1) if own else pixels
+        if pixels.shape[1] < shape[0]:
             pixels = pixels.repeat(1, shape[0], 1, 1)
+        elif pixels.shape[1] > shape[0]:
+            pixels = (pixels * _by_channel(pixels, _GREY_IN_RGB)).sum(dim=1, keepdim=True)
+        if own:
+            pixels = (pixels - _by_channel(pixels, own.mean)) / _by_channel(pixels, own.std)
+            pixels = pixels.flip(1) if own.blue_first else pixels
         outputs: Any = self.module(pixels.to(dtype))
-        if isinstance(outputs, dict):
+        if isinstance(outputs, Mapping):
             outputs = outputs["logits"]
         logits: Tensor = outputs[0] if isinstance(outputs, tuple | list) else outputs
         return logits
 
-    def optimizer(self, parameters: list[nn.Parameter], config: Config) -> Optimizer:
-        return Sgd(parameters, config)
+    def _build(self, config: Config, classes: int) -> list[_Feed]:
+        """Make the module, and say which feeds it may take, the best first."""
+        name, shape = config.model, self._feed.shape
+        if own := self._pretrained:
+            self.module = libraries.build(name, own, config.image_size, classes).eval()
+            if own.has_batch_norm:
+                self.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            # A Hugging Face export could not repeat a second resizing.
+            sides = [config.image_size, *([] if name.startswith("hf:") else [own.side])]
+            return [_Feed((len(own.mean), side, side)) for side in sides]
+        self.module = _own_module(name, shape, classes).eval()
+        if _is_torchvision(name):  # these want colour, and some a least or a fixed size
+            sides = [side for side in _TORCHVISION_SIDES if side > shape[-1]] or [224]
+            return [_Feed((3, *shape[1:])), *(_Feed((3, side, side)) for side in sides)]
+        floats = (p.dtype for p in self.module.parameters() if p.is_floating_point())
+        return [_Feed(shape, dtype) for dtype in dict.fromkeys([torch.float32, *floats])]
 
     @torch.no_grad()
     def _find_feed(self, feeds: list[_Feed], images: Tensor) -> Shape:
@@ -77,20 +102,18 @@ class ImageClassifier(Network):
         return tuple(self.logits(images).shape)
 
 
-def _feeds(name: str, module: nn.Module, shape: Shape) -> list[_Feed]:
-    if _is_torchvision(name):  # these want colour, and some a least or a fixed size
-        sides = [side for side in _TORCHVISION_SIDES if side > shape[-1]] or _TORCHVISION_SIDES[-1:]
-        return [_Feed((3, *shape[1:])), *(_Feed((3, side, side)) for side in sides)]
-    dtypes = [torch.float32, *(p.dtype for p in module.parameters() if p.is_floating_point())]
-    return [_Feed(shape, dtype) for dtype in dict.fromkeys(dtypes)]
+def _by_channel(pixels: Tensor, values: tuple[float, ...]) -> Tensor:
+    return pixels.new_tensor(values)[:, None, None]
 
 
 def _own_module(name: str, shape: Shape, classes: int) -> nn.Module:
+    if not is_plugin(name):
+        raise unknown("model", name, NETWORKS)
     factory = load_plugin("model", name)
     asked = inspect.signature(factory).parameters
     offered = {"input_shape": shape, "num_classes": classes}
     arguments = {key: value for key, value in offered.items() if key in asked}
-    if _is_torchvision(name) and name.endswith(_WITH_AUXILIARY_HEADS):
+    if _is_torchvision(name) and name.endswith(libraries.WITH_AUXILIARY_HEADS):
         arguments |= {"aux_logits": False, "init_weights": True}
     module = None
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in asked.values()):

@@ -1,5 +1,6 @@
 """Finding the files that are images, whether or not they can be read."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,22 +35,25 @@ class Folder:
         return self.path.name
 
     def all_images(self) -> list[Path]:
-        return self.images + [path for folder in self.inner for path in folder.all_images()]
+        """In the order of their paths."""
+        deeper = [path for folder in self.inner for path in folder.all_images()]
+        return sorted(self.images + deeper) if self.images and deeper else self.images or deeper
 
 
 def scan(path: Path, above: tuple[Path, ...] = ()) -> Folder:
     if path.resolve() in above or len(above) > MAX_DEPTH:
         raise InputError(f"{path} links back to itself, or lies over {MAX_DEPTH} folders deep.")
     try:
-        entries = sorted(entry for entry in path.iterdir() if not _is_stray(entry.name))
-        folders = {entry for entry in entries if entry.is_dir()}
-        verdicts = {entry: _is_image(entry) for entry in entries if entry not in folders}
+        entries = sorted((e.name, e.is_dir()) for e in os.scandir(path) if not _is_stray(e.name))
+        folders = [path / name for name, is_folder in entries if is_folder]
+        files = (path / name for name, is_folder in entries if not is_folder)
+        verdicts = [(file, _is_image(file)) for file in files]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    images = [file for file, verdict in verdicts.items() if verdict]
+    images = [file for file, verdict in verdicts if verdict]
     # Beside images, such files are notes on them. On their own, they may be a whole class.
-    unknown = [file for file, verdict in verdicts.items() if verdict is None]
-    inner = (scan(folder, (*above, path.resolve())) for folder in sorted(folders))
+    unknown = [file for file, verdict in verdicts if verdict is None]
+    inner = (scan(folder, (*above, path.resolve())) for folder in folders)
     return Folder(
         path,
         images + unknown if len(unknown) > len(images) else images,

@@ -1,35 +1,44 @@
-"""The user's own images: a folder with one folder for each class."""
+"""The user's own images as a dataset, with one scale for all its scans."""
 
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedthorn.errors import InputError
 from fedthorn.tasks import labels
-from fedthorn.tasks.cache import cached, versions
+from fedthorn.tasks.cache import cached, key_of, private_shelf
 from fedthorn.tasks.examples import Source
-from fedthorn.tasks.images import pixels
-from fedthorn.tasks.images.layout import Listing
+from fedthorn.tasks.images import packed, pixels
+from fedthorn.tasks.images.decoded import Decoded
+from fedthorn.tasks.images.layout import list_images
+from fedthorn.tasks.images.listing import Listing
 from fedthorn.tasks.images.pixels import Range
+from fedthorn.tasks.stored import on_demand
 
-MAX_BYTES = 8 << 30
+# Each process holds the list of them.
+MAX_IMAGES = 2_000_000
+# Smaller files are decoded sooner than threads can take turns.
+_THREADED_BYTES = 16 << 10
 
 
-def check_size(listing: Listing, size: int, channels: int) -> None:
-    images, classes = len(listing.images), len(listing.classes)
-    if classes > labels.MAX_CLASSES or images * size * size * channels > MAX_BYTES:
+def listing_of(dataset: str, data_dir: str, label_column: str, *, partial: bool = False) -> Listing:
+    if dataset.startswith("hf:") or packed.is_packed(Path(dataset)):
+        listing = packed.list_rows(dataset, data_dir, label_column)
+    else:
+        listing = list_images(Path(dataset), partial=partial)
+    images, classes = len(listing.labels), len(listing.classes)
+    if classes > labels.MAX_CLASSES or images > MAX_IMAGES:
         raise InputError(
             f"The data has {images:,} images in {classes:,} classes. The limits are "
-            f"{labels.MAX_CLASSES:,} classes, and 8 GB of pixels at image-size {size}."
+            f"{MAX_IMAGES:,} images and {labels.MAX_CLASSES:,} classes."
         )
+    return listing
 
 
 def suited_range(listing: Listing) -> Range | None:
     """None if no image has over 8 bits."""
-    paths = listing.paths
-    ends = cached(versions(paths), lambda: pixels.extent(paths), shelf="ranges").tolist()
+    ends = cached([listing.version], lambda: pixels.extent(listing.files), shelf="ranges").tolist()
     return Range.covering(*ends) if ends else None
 
 
@@ -46,16 +55,14 @@ def agreed_range(claims: Sequence[Range]) -> Range:
 
 
 def load(listing: Listing, size: int, channels: int, scale: Range) -> Source:
-    check_size(listing, size, channels)
-    paths, classes = listing.paths, listing.classes
-
-    def decode_all() -> NDArray[Any]:
-        decoded = np.empty((len(paths), channels, size, size), np.uint8)
-        for row, path in enumerate(paths):
-            decoded[row] = pixels.decode(path, size, channels, scale)
-        return decoded
-
-    inputs = cached(["pixels", size, channels, scale, *versions(paths)], decode_all)
+    shape, classes = (channels, size, size), listing.classes
+    decoded = Decoded(
+        private_shelf("prepared") / f"{key_of([shape, scale, listing.version])}.pixels",
+        shape,
+        lambda row: pixels.decode(listing.file(row), size, channels, scale),
+        in_threads=pixels.file_size(listing.file(0)) > _THREADED_BYTES,
+    )
     numbers = {label: number for number, label in enumerate(classes)}
-    numbered = np.array([numbers[label] for label, _ in listing.images])
+    numbered = np.array([numbers[label] for label in listing.labels])
+    inputs = on_demand((len(numbered), *shape), np.uint8, decoded.read)
     return Source(inputs, numbered, classes, listing.test_rows)

@@ -3,18 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks import labels
 from fedthorn.tasks.images.files import Folder, scan
+from fedthorn.tasks.images.listing import Listing
 
 # More than these beside the class folders are examples without a label, not illustrations.
 MAX_LOOSE_IMAGES = 3
 
 # Of the held-out splits, the first that is there is the test set.
-_SPLITS = {
+SPLITS = {
     "train": "train(ing)?|trn",
     "test": "test(ing)?|tst",
     "validation": "val(id|idate|idation|idating)?|dev(elopment)?",
@@ -33,28 +33,12 @@ _ADVICE = "It must hold one folder for each class, or train and test folders of 
 Split = list[tuple[str, Folder]]
 
 
-@dataclass(frozen=True)
-class Listing:
-    """Each image with its label. Those of the folder's own test split, if any, come last."""
-
-    images: list[tuple[str, Path]]
-    test_rows: int
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return labels.in_order(label for label, _ in self.images)
-
-    @property
-    def paths(self) -> list[Path]:
-        return [path for _, path in self.images]
-
-
 def list_images(path: Path, *, partial: bool = False) -> Listing:
     """A deployed site's folder is `partial`: it may lack classes, or hold only one."""
     splits = _splits(scan(path), partial)
-    spell = _spelling(splits.values())
+    spell = spelling([[name for name, _ in split] for split in splits.values()])
     labelled = {
-        role: sorted((spell(name), file) for name, folder in split for file in folder.all_images())
+        role: sorted((spell(name), folder.all_images()) for name, folder in split)
         for role, split in splits.items()
     }
     train = labelled.pop("train")
@@ -66,8 +50,10 @@ def list_images(path: Path, *, partial: bool = False) -> Listing:
                 f"The train and {role} folders in {path} disagree on the classes: only one of "
                 f"them has {_listed(odd)}. Give both the same class folders."
             )
-    test = next((labelled[role] for role in _SPLITS if role in labelled), [])
-    return Listing(train + test, len(test))
+    test = next((labelled[role] for role in SPLITS if role in labelled), [])
+    names = [label for label, files in train + test for _ in files]
+    paths = [path for _, files in train + test for path in files]
+    return Listing(names, sum(len(files) for _, files in test), paths.__getitem__, paths)
 
 
 def _splits(root: Folder, partial: bool) -> dict[str, Split]:
@@ -81,7 +67,7 @@ def _splits(root: Folder, partial: bool) -> dict[str, Split]:
             for role, split in _by_role(class_).items():
                 splits[role].append((class_.name, split))
         return splits
-    only_split = len(root.inner) == 1 and _role(root.inner[0].name) and root.inner[0].inner
+    only_split = len(root.inner) == 1 and role_of(root.inner[0].name) and root.inner[0].inner
     return {"train": _classes(root.inner[0] if only_split else root, partial)}
 
 
@@ -94,13 +80,13 @@ def _unwrapped(folder: Folder) -> Folder:
 
 
 def _is_class_of_one(folder: Folder) -> bool:
-    return _is_split_class(folder.inner[0]) and not _role(folder.inner[0].name)
+    return _is_split_class(folder.inner[0]) and not role_of(folder.inner[0].name)
 
 
-def _role(name: str) -> str | None:
+def role_of(name: str) -> str | None:
     """The split that a name such as Training, test_set, seg_train or val2017 stands for."""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    for role, pattern in _SPLITS.items():
+    for role, pattern in SPLITS.items():
         if any(re.fullmatch(f"{_FILLER}({pattern}){_FILLER}", word) for word in words):
             return role
     return None
@@ -109,24 +95,24 @@ def _role(name: str) -> str | None:
 def _is_plain(name: str) -> bool:
     """Whether a name says nothing but its split, unlike "freight train" or "test tube"."""
     letters = re.sub("[^a-z]", "", name.lower())
-    return bool(re.fullmatch(f"{_FILLER}({'|'.join(_SPLITS.values())}){_FILLER}", letters))
+    return bool(re.fullmatch(f"{_FILLER}({'|'.join(SPLITS.values())}){_FILLER}", letters))
 
 
 def _holds_splits(folder: Folder) -> bool:
     """A lone "train" may be a vehicle, and a lone "valid" a verdict."""
-    named = [inner for inner in folder.inner if _role(inner.name)]
+    named = [inner for inner in folder.inner if role_of(inner.name)]
     plain = [inner for inner in named if _is_plain(inner.name)]
     return (
-        len({_role(inner.name) for inner in plain}) > 1
+        len({role_of(inner.name) for inner in plain}) > 1
         or (len(folder.inner) > 1 and any(len(inner.inner) > 1 for inner in plain))
         or (len(named) > 1 and all(inner.inner for inner in named))
-        or (len(named) == len(folder.inner) > 2 and len({_role(n.name) for n in named}) > 1)
+        or (len(named) == len(folder.inner) > 2 and len({role_of(n.name) for n in named}) > 1)
     )
 
 
 def _is_split_class(folder: Folder) -> bool:
     """As in cat/train and cat/test, with the images right inside."""
-    roles = {_role(inner.name) for inner in folder.inner if _is_plain(inner.name)}
+    roles = {role_of(inner.name) for inner in folder.inner if _is_plain(inner.name)}
     return len(roles) > 1 and not any(inner.inner for inner in folder.inner)
 
 
@@ -136,7 +122,7 @@ def _by_role(folder: Folder) -> dict[str, Folder]:
     for inner in folder.inner:
         if _ILLUSTRATIONS.fullmatch(inner.name.lower()):
             continue
-        if (role := _role(inner.name)) is None:
+        if (role := role_of(inner.name)) is None:
             raise _unclear(folder, f"'{inner.name}' holds images, but is not named as a split")
         if role in splits:
             raise _unclear(folder, f"both '{splits[role].name}' and '{inner.name}' are for {role}")
@@ -173,15 +159,14 @@ def _check_loose(folder: Folder) -> None:
         raise _unclear(folder, f"{len(folder.images)} images, such as {first}, lie beside folders")
 
 
-def _spelling(splits: Iterable[Split]) -> Callable[[object], str]:
-    """Folders side by side, such as A and a, are different classes. Then spelling counts."""
-    names = [[name for name, _ in split] for split in splits]
+def spelling(names: list[list[str]]) -> Callable[[object], str]:
+    """Names side by side in a split, such as A and a, are different classes. Then case counts."""
     for spell in (labels.tidy, labels.exact):
         if all(len(set(map(spell, side_by_side))) == len(side_by_side) for side_by_side in names):
             return spell
     twins = Counter(labels.exact(name) for side_by_side in names for name in side_by_side)
     raise InputError(
-        f"Two class folders are both called '{twins.most_common(1)[0][0]}', but for spaces or the "
+        f"Two classes are both called '{twins.most_common(1)[0][0]}', but for spaces or the "
         "encoding of an accent. Merge them, or rename one."
     )
 

@@ -32,6 +32,19 @@ def vgg9(input_shape: Shape, classes: int) -> nn.Module:
     return _network(input_shape, plan, [512, classes])
 
 
+def resnet18(input_shape: Shape, classes: int) -> nn.Module:
+    """The usual first layers divide each side by four, which leaves little of a small image."""
+    from torchvision import models
+
+    model: nn.Module = models.resnet18(num_classes=classes)
+    if input_shape[-1] > 64:
+        model.conv1 = nn.Conv2d(input_shape[0], 64, 7, stride=2, padding=3, bias=False)
+    else:
+        model.conv1 = nn.Conv2d(input_shape[0], 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
+    return model
+
+
 def _network(
     input_shape: Shape,
     plan: Sequence[int],
@@ -71,4 +84,5 @@ NETWORKS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "cnn-mnist": cnn_mnist,
     "cnn-fashion": cnn_fashion,
     "vgg9": vgg9,
+    "resnet18": resnet18,
 }

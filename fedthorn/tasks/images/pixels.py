@@ -1,25 +1,43 @@
 """Turning image files into 8-bit pixels, with one scale for all that have more bits."""
 
+import io
+import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from fedthorn.errors import InputError
+from fedthorn.tasks.images.standalone import to_pixels
 
 MAX_PIXELS = 80_000_000
 # Of Pillow's other formats, some start programs, and few are well tested against damaged files.
 _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "QOI")
 _FORMATS_WITHOUT_SIGNATURE = {".tga": "TGA", ".pcx": "PCX"}
+_JPEG_START = b"\xff\xd8\xff"
 # Scanners mark what is saturated, or outside the scan, with the ends of the 16 bits.
 _MARKERS = (-(1 << 15), (1 << 16) - 1)
+
+
+class Packed(NamedTuple):
+    """An image file's content, from a row of a table."""
+
+    place: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.place
+
+
+File = Path | Packed
 
 
 class Range(NamedTuple):
@@ -50,14 +68,14 @@ class Range(NamedTuple):
         return f"{self.black}..{self.white}"
 
 
-def extent(paths: Iterable[Path]) -> NDArray[np.int64]:
+def extent(files: Iterable[File]) -> NDArray[np.int64]:
     """The least and greatest value in the images of over 8 bits; empty if there are none.
 
-    Of the others only the header is read, so a file that cannot be used is found early.
+    Of the others only the header is read.
     """
     ends: list[int] = []
-    for path in paths:
-        with _opened(path) as image:
+    for file in filterfalse(_is_jpeg, files):
+        with _opened(file) as image:
             if image.mode.startswith("I"):
                 values = np.asarray(image)
                 values = values[(values != _MARKERS[0]) & (values != _MARKERS[1])]
@@ -67,24 +85,20 @@ def extent(paths: Iterable[Path]) -> NDArray[np.int64]:
     return np.array([min(ends), max(ends)] if ends else [], np.int64)
 
 
-def decode(path: Path, size: int, channels: int, scale: Range) -> NDArray[np.uint8]:
-    with _opened(path) as opened:
+def decode(file: File, size: int, channels: int, scale: Range) -> NDArray[np.uint8]:
+    with _opened(file) as opened:
         if _is_deep_colour(opened) and scale != Range():
             raise ValueError(
                 f"of 16-bit colour only the upper 8 bits can be read, which image-range={scale} "
                 "does not suit. Save it as 16-bit grey, or with 8 bits"
             )
-        ImageOps.exif_transpose(opened, in_place=True)
-        image: Image.Image = opened
-        if image.mode.startswith("I"):
-            image = Image.fromarray(_eight_bits(np.asarray(image), scale))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        elif image.mode != "L":
-            image = image.convert("RGB")
-        resized = image.convert("L" if channels == 1 else "RGB").resize((size, size))
-    return np.moveaxis(np.asarray(resized).reshape(size, size, channels), -1, 0)
+        return to_pixels(opened, size, channels, *scale)
+
+
+def file_size(file: File) -> int:
+    if isinstance(file, Packed):
+        return len(file.content)
+    return file.stat().st_size if file.is_file() else 0
 
 
 def is_readable(path: Path) -> bool:
@@ -100,12 +114,16 @@ class _UnknownFormatError(InputError):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
-    formats = [*_installed(), *filter(None, [_FORMATS_WITHOUT_SIGNATURE.get(path.suffix.lower())])]
-    if not path.is_file():
-        raise InputError(f"The image {path} is a broken link, or no file. Remove or replace it.")
+def _opened(file: File) -> Iterator[ImageFile.ImageFile]:
+    source, formats = io.BytesIO(file.content) if isinstance(file, Packed) else file, _installed()
+    if isinstance(file, Path):
+        formats = [*formats, *filter(None, [_FORMATS_WITHOUT_SIGNATURE.get(file.suffix.lower())])]
+        if not file.is_file():
+            raise InputError(
+                f"The image {file} is a broken link, or no file. Remove or replace it."
+            )
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if image.mode == "F":
@@ -113,16 +131,16 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
             yield image
     except UnidentifiedImageError:
         raise _UnknownFormatError(
-            f"Cannot read {path}: it is damaged, or in a format that is not read. Remove it, or "
+            f"Cannot read {file}: it is damaged, or in a format that is not read. Remove it, or "
             "save it as PNG, JPEG, TIFF, WebP, AVIF, BMP or GIF."
         ) from None
     except (Image.DecompressionBombError, MemoryError):
         raise InputError(
-            f"The image {path} is too large. The limit is {MAX_PIXELS // 10**6} million pixels, "
+            f"The image {file} is too large. The limit is {MAX_PIXELS // 10**6} million pixels, "
             "as far as memory goes. Shrink or remove it."
         ) from None
     except Exception as error:  # the decoders have no common base for their errors
-        raise InputError(f"Cannot read the image {path}: {error}. Remove or replace it.") from None
+        raise InputError(f"Cannot read the image {file}: {error}. Remove or replace it.") from None
 
 
 @cache
@@ -131,13 +149,16 @@ def _installed() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
+def _is_jpeg(file: File) -> bool:
+    """These never have over 8 bits, and most large sets hold nothing else."""
+    if isinstance(file, Packed):
+        return file.content.startswith(_JPEG_START)
+    try:  # without blocking, since it may be a pipe
+        with io.FileIO(os.open(file, os.O_RDONLY | os.O_NONBLOCK)) as opened:
+            return opened.read(len(_JPEG_START)) == _JPEG_START
+    except OSError:
+        return False
+
+
 def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
     return not image.mode.startswith("I") and bool(re.search(";16[BLN]", str(image.tile[:1])))
-
-
-def _eight_bits(values: NDArray[np.integer], scale: Range) -> NDArray[np.uint8]:
-    pixels = np.empty(values.shape, np.uint8)
-    for start in range(0, len(values), 256):  # in strips, since the wider numbers take room
-        above_black = values[start : start + 256].astype(np.int64) - scale.black
-        pixels[start : start + 256] = np.clip(above_black * 256 // scale.levels, 0, 255)
-    return pixels

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedthorn.errors import InputError, printable
-from fedthorn.tasks import labels
+from fedthorn.tasks import hub, labels
 from fedthorn.tasks.examples import Source
 from fedthorn.tasks.text.rows import Row, find_columns, is_blank, read_rows
 
@@ -33,18 +33,7 @@ def load(dataset: str, data_dir: Path, text_column: str, label_column: str) -> S
 
 
 def _from_hub(name: str, data_dir: Path, text_column: str, label_column: str) -> Source:
-    import datasets
-
-    repository, _, subset = name.partition(":")
-    try:
-        splits = datasets.load_dataset(
-            repository, subset or None, cache_dir=str(data_dir / "huggingface")
-        )
-    except Exception as error:  # the library has no common base for its errors
-        raise InputError(
-            f"Cannot load the dataset {name}: {printable(error, 300)} "
-            "Check the name and the connection, or give the path of a local file."
-        ) from error
+    splits = hub.splits(name, data_dir)
     if "train" not in splits:
         raise InputError(f"The dataset {name} has no train split, only: {', '.join(splits)}.")
     header = splits["train"].column_names

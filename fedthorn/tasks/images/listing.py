@@ -1,0 +1,39 @@
+"""A set of labelled images, before any of them is read."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fedthorn.tasks import labels
+from fedthorn.tasks.cache import key_of, versions
+from fedthorn.tasks.images.pixels import File
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """The rows of the data's own test split, if any, come last.
+
+    Attributes:
+        file: A row's image.
+        origins: The files from which all this is read.
+        selection: Which part of those files it is.
+    """
+
+    labels: Sequence[str]
+    test_rows: int
+    file: Callable[[int], File]
+    origins: Sequence[Path]
+    selection: Sequence[object] = ()
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return labels.in_order(self.labels)
+
+    @property
+    def files(self) -> Iterable[File]:
+        return map(self.file, range(len(self.labels)))
+
+    @cached_property
+    def version(self) -> str:
+        return key_of([*self.selection, *versions(self.origins)])

@@ -17,6 +17,7 @@ from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.tasks.edge_cases import is_source
 from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.tables.schema import Described
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,7 @@ class Scenario:
     Attributes:
         source_class: The class whose inputs get the trigger, or "all" but the target.
         word_tokens: A word's token ids, if the data is text.
+        table: The columns, if the data is a table.
         seed: The same for attackers and evaluation, for triggers with a random pattern.
         edge_cases: Under `trigger=edge-case`, the attackers' rare inputs and the held-out ones.
         memory: The one thing that changes: what `remember` and the trigger's `learn` last gave.
@@ -53,6 +55,7 @@ class Scenario:
     trigger: Trigger = field(default_factory=Square)
     seed: int = 0
     edge_cases: tuple[Examples, Examples] | None = None
+    table: Described | None = None
     memory: Memory = field(default_factory=dict)
 
     def is_source(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:

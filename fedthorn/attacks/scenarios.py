@@ -58,6 +58,7 @@ def scenario_of(config: Config, data: Data, memory: Memory | None = None) -> Sce
         poison_rate=config.poison_rate,
         attackers=len(insiders(config)),
         word_tokens=task_of(config).word_tokens(config),
+        table=task_of(config).table(config),
         trigger=trigger_of(config),
         seed=config.seed,
         edge_cases=(take(rare.for_attackers), take(rare.held_out)) if rare else None,

@@ -91,6 +91,8 @@ class Config(Settings):
     text_column: str = "text"
     label_column: str = "label"
     drop_columns: Annotated[str, Mark.SEVERAL] = ""
+    category_columns: Annotated[str, Mark.SEVERAL] = ""
+    table_schema: Annotated[str, Mark.MODEL] = ""
     prompt_column: str = ""
     response_column: str = ""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -157,13 +159,17 @@ class Config(Settings):
         return values | {k: Position(values[k]) for k in CLASS_KEYS if isinstance(values[k], int)}
 
     def dropped_columns(self) -> tuple[str, ...]:
-        """`drop-columns` is one row of CSV, so that a name with a comma can be quoted."""
-        rows = csv.reader(self.drop_columns.splitlines(), skipinitialspace=True)
-        return tuple(name.strip() for row in rows for name in row if name.strip())
+        return listed_names(self.drop_columns)
 
     def sampled_of(self, available: int) -> int:
         """How many clients train in a round."""
         return max(1, int(self.fraction_train * available + 1e-9))
+
+
+def listed_names(text: str) -> tuple[str, ...]:
+    """A list of columns is one row of CSV, so that a name with a comma can be quoted."""
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return tuple(name.strip() for row in rows for name in row if name.strip())
 
 
 KEYS = Config.key_names()

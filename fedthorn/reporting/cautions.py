@@ -59,7 +59,7 @@ def losing(lost: Sequence[LostClass]) -> str:
 
 
 def cautions(summary: Record) -> list[str]:
-    said = []
+    said = list(summary.get("data_notes", ()))
     if (chance := chance_level(summary)) is not None:
         said.append(
             f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "

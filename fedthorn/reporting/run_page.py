@@ -21,6 +21,8 @@ MAX_CELLS = 60_000
 CURVES = {
     "accuracy": "Accuracy",
     "attack_success": "Attack success",
+    "balanced_accuracy": "Balanced accuracy",
+    "auc": "Area under the ROC curve",
     "class_recall": "Recall of the source class",
     "odd_site_accuracy": "Accuracy at the odd site",
 }

@@ -17,7 +17,7 @@ APP_METRICS = {
 def summarise(records: Sequence[Record]) -> Record:
     evaluated = [record for record in records if record.get("accuracy") is not None]
     figures: Record = {"rounds": len(records)}
-    for key in ("accuracy", "attack_success", "class_recall"):
+    for key in ("accuracy", "attack_success", "class_recall", "balanced_accuracy", "auc"):
         values = [record[key] for record in evaluated if record.get(key) is not None]
         figures[key] = values[-1] if values else None
         figures[f"{key}_last5"] = fmean(values[-5:]) if values else None

@@ -30,6 +30,8 @@ MEANT_BY_ABSENCE: Record = {
     "without": "",
     "history-mb": 32.0,
     "drop-columns": "",
+    "category-columns": "",
+    "table-schema": "",
     "prompt-column": "",
     "response-column": "",
 }

@@ -1,8 +1,8 @@
 """A run's data: the test set, each client's share, and the server's own examples."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
-from hashlib import sha256
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from fedthorn.strategies.core.defense import root_samples
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import load_source, task_of
 from fedthorn.tasks.edge_cases import EdgeCases, is_source, rarity_of
-from fedthorn.tasks.examples import Examples, Rows, Source
+from fedthorn.tasks.examples import Examples, Groups, Rows, Source
 from fedthorn.tasks.partitions import ODD_SITE, Pool, Shifted, make_partition
 from fedthorn.tasks.stored import changed
 
@@ -52,6 +52,8 @@ class Data:
     only_share: Rows | None = None
     edge_cases: EdgeCases | None = None
     odd_test: Examples | None = None
+    groups: Groups | None = None
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def test(self) -> Examples:
@@ -70,7 +72,8 @@ class Data:
         if self.only_share is not None:
             return [self.only_share]
         config, partition = self.config, make_partition(self.config.partition)
-        pool = Pool(self.rows.train, self.everything.labels[self.rows.train], self.classes)
+        labels = self.everything.labels[self.rows.train]
+        pool = Pool(self.rows.train, labels, self.classes, self.groups)
         # Taking the root set out afterwards gives every defense the same partition.
         shares = [
             self._ordinary(share[~np.isin(share, self.rows.root)])
@@ -98,7 +101,9 @@ def prepare(config: Config, root_size: int | None = None) -> Data:
     """A deployed site is told the `root_size`, since it is not told the defense."""
     source = load_source(config)
     examples = task_of(config).encode(config, source)
-    data = _with_edge_cases(Data(config, examples, source.classes, split_rows(config, root_size)))
+    rows = split_rows(config, root_size)
+    data = Data(config, examples, source.classes, rows, groups=source.groups, notes=source.notes)
+    data = _with_edge_cases(data)
     return _with_shift(data) if isinstance(make_partition(config.partition), Shifted) else data
 
 
@@ -110,7 +115,8 @@ def prepare_test_set(config: Config) -> Data:
     )
     root, reference = _held_by_server(config, rows)
     split = Split(rows[:0], rows[len(root) :][: config.test_samples or None], root, reference)
-    return Data(config, task_of(config).encode(config, source), source.classes, split)
+    examples = task_of(config).encode(config, source)
+    return Data(config, examples, source.classes, split, notes=source.notes)
 
 
 def root_set_size(config: Config) -> int:
@@ -140,14 +146,14 @@ def _with_edge_cases(data: Data) -> Data:
     found = rarity.find(
         np.flatnonzero(is_source(everything.labels, config.source_class, config.target_class)),
         data.rows.test,
-        lambda rows: task_of(config).vectors(everything.inputs[rows]),
+        lambda rows: task_of(config).vectors(config, everything.inputs[rows]),
         stream(config.seed, "edge cases"),
     )
     return replace(data, edge_cases=found)
 
 
 def _with_shift(data: Data) -> Data:
-    shifted, rows = task_of(data.config).shifted, data.shares[ODD_SITE]
+    shifted, rows = partial(task_of(data.config).shifted, data.config), data.shares[ODD_SITE]
     inputs = changed(data.everything.inputs, shifted, rows)
     odd_test = replace(data.test, inputs=changed(data.test.inputs, shifted))
     return replace(data, everything=replace(data.everything, inputs=inputs), odd_test=odd_test)
@@ -170,20 +176,24 @@ def _held_by_server(config: Config, ordered: Rows) -> tuple[Rows, Rows]:
 
 def hold_out(source: Source, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
     """A stratified split that keeps all copies of an example on one side."""
-    first_copy: dict[object, int] = {}
-    keys = (
-        " ".join(item.casefold().split())
-        if isinstance(item, str)
-        else sha256(item.tobytes()).digest()
-        for item in source.inputs
-    )
-    originals = np.array([first_copy.setdefault(key, row) for row, key in enumerate(keys)])
-    distinct, held = np.unique(originals), []
+    originals = _originals(source) if source.originals is None else source.originals
+    distinct, held = np.flatnonzero(originals == np.arange(len(originals))), []
     for label in range(len(source.classes)):
         members = rng.permutation(distinct[source.labels[distinct] == label])
         held.append(members[: min(max(1, round(fraction * len(members))), len(members) - 1)])
     in_test = np.isin(originals, np.concatenate(held))
     return np.flatnonzero(~in_test), np.flatnonzero(in_test)
+
+
+def _originals(source: Source) -> Rows:
+    first_copy: dict[object, int] = {}
+    keys = (
+        " ".join(item.casefold().split())
+        if isinstance(item, str)
+        else hashlib.blake2b(item.tobytes(), digest_size=16).digest()
+        for item in source.inputs
+    )
+    return np.array([first_copy.setdefault(key, row) for row, key in enumerate(keys)])
 
 
 def _stratified(rows: Rows, labels: NDArray[np.int64], rng: np.random.Generator) -> Rows:

@@ -1,6 +1,7 @@
 """Measuring the global model on the server's test set."""
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,16 @@ from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Learner
 
 UNMEASURED = dict.fromkeys(
-    ("accuracy", "attack_success", "class_recall", "recalls", "majority_share", "odd_site_accuracy")
+    (
+        "accuracy",
+        "attack_success",
+        "class_recall",
+        "balanced_accuracy",
+        "auc",
+        "recalls",
+        "majority_share",
+        "odd_site_accuracy",
+    )
 )
 
 
@@ -35,6 +45,8 @@ class Evaluator:
             "accuracy": float(hits.sum() / counts.sum()),
             "attack_success": self.accuracy_on(self.probe) if self.probe else None,
             "class_recall": dict[int | str, Any](enumerate(recalls)).get(self.source_class),
+            "balanced_accuracy": fmean(recall for recall in recalls if recall is not None),
+            "auc": mean_auc(logits, labels),
             "recalls": recalls,
             "majority_share": float(counts.max() / counts.sum()),
             "odd_site_accuracy": self.accuracy_on(self.odd_test) if self.odd_test else None,
@@ -54,6 +66,20 @@ class Evaluator:
                 "is kept. Lower learning-rate, or use a defense if there is an attack."
             )
         return logits
+
+
+def mean_auc(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float | None:
+    """The area under the ROC curve of each class against the rest, averaged. A tie counts half."""
+    if len(present := np.flatnonzero(np.bincount(labels))) < 2:
+        return None
+    scores = logits.astype(np.float64)
+    scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    areas = []
+    for label in present:
+        own, rest = np.sort(scores[labels == label, label]), np.sort(scores[labels != label, label])
+        beaten = np.searchsorted(rest, own, "left") + np.searchsorted(rest, own, "right")
+        areas.append(beaten.mean() / (2 * len(rest)))
+    return fmean(areas)
 
 
 def as_metrics(figures: dict[str, Any]) -> dict[str, Any]:

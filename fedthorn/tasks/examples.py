@@ -16,18 +16,34 @@ PADDING = -1
 
 
 @dataclass(frozen=True, eq=False)
+class Groups:
+    """Which site each example comes from, as a position in `names`."""
+
+    numbers: NDArray[np.int64]
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
-    """A whole dataset: images, or an array of strings. Its own test split, if any, comes last."""
+    """A whole dataset: images, strings or rows. Its own test split, if any, comes last.
+
+    Attributes:
+        originals: For each example the first of its copies, if the task has found those itself.
+        notes: What users should know about how the data was read.
+    """
 
     inputs: NDArray[Any]
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
     test_rows: int = 0
+    groups: Groups | None = None
+    originals: Rows | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Images as uint8 (N, channels, height, width), or token ids (N, tokens) padded with -1."""
+    """Images as uint8 (N, channels, height, width), token ids padded with -1, or float32 rows."""
 
     inputs: NDArray[Any]
     labels: NDArray[np.int64]

@@ -15,7 +15,7 @@ from fedthorn.tasks.data import Data, Split, hold_out
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.task import Task
 
-__all__ = ["UnusableDataError", "own_data", "own_facts", "own_labels"]
+__all__ = ["UnusableDataError", "column_settings", "own_data", "own_facts", "own_labels"]
 
 
 def own_labels(site: Site) -> tuple[str, ...]:
@@ -52,9 +52,17 @@ def own_data(
     return Data(config, Examples(inputs, numbers), tuple(classes), rows, only_share=train)
 
 
+def column_settings(settings: Config | Site) -> dict[str, object]:
+    """The keys that say how to read a table, which a run and a site each have."""
+    return {
+        k: v
+        for k, v in settings.to_dict().items()
+        if k.endswith(("-column", "-columns")) and k in Site.key_names()
+    }
+
+
 def _task_at(site: Site) -> Task:
     path = Path(site.data).absolute()
     if not path.exists():
         raise InputError(f"The data {path} does not exist.")
-    columns = {"text-column": site.text_column, "label-column": site.label_column}
-    return task_of(Config.checked({"dataset": str(path), **columns}))
+    return task_of(Config.checked({"dataset": str(path), **column_settings(site)}))

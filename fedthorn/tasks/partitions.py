@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedthorn.config.specs import Positive, build
 from fedthorn.errors import InputError
-from fedthorn.tasks.examples import Rows
+from fedthorn.tasks.examples import Groups, Rows
 from fedthorn.tasks.labels import class_number
 
 ODD_SITE = 0
@@ -17,11 +17,12 @@ ODD_SITE = 0
 
 @dataclass(frozen=True)
 class Pool:
-    """The training rows in random order, and the label of each."""
+    """The training rows in random order, and the label of each. `groups` is of all rows."""
 
     rows: Rows
     labels: NDArray[np.int64]
     classes: tuple[str, ...]
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)
@@ -114,9 +115,23 @@ class SoleClass(Partition):
 
 @dataclass(frozen=True)
 class Shifted(Partition):
-    """Equal shares, but client 0's images have low contrast: a pixel x becomes 0.6 x + 0.25."""
+    """Equal shares, but client 0 has other equipment: its images fade, or its numbers read high."""
 
     has_odd_site: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class ByColumn(Partition):
+    """Each value in a table's column, such as each hospital, is a client. It is no feature."""
+
+    name: str | int | float = "site"
+
+    def split(self, pool: Pool, clients: int, seed: int) -> list[Rows]:
+        if pool.groups is None:
+            raise InputError("partition=column needs a table with no text column.")
+        numbers = pool.groups.numbers[pool.rows]
+        ends = np.cumsum(np.bincount(numbers, minlength=clients))
+        return np.split(pool.rows[np.argsort(numbers, kind="stable")], ends[:-1])
 
 
 PARTITIONS: dict[str, type[Partition]] = {
@@ -126,6 +141,7 @@ PARTITIONS: dict[str, type[Partition]] = {
     "dominant": Dominant,
     "sole-class": SoleClass,
     "shifted": Shifted,
+    "column": ByColumn,
 }
 
 

@@ -6,19 +6,17 @@ from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.tasks.catalog import is_path
 from fedthorn.tasks.data import Data
 from fedthorn.tasks.examples import Examples
-from fedthorn.tasks.own_data import own_data
+from fedthorn.tasks.own_data import column_settings, own_data
 
 
 def reference_examples(config: Config, data: Data) -> Examples | None:
     path = str(config.reference)
     if not is_path(path):
         return data.reference if len(data.rows.reference) else None
-    site = Site.checked(
-        {"data": path, "text-column": config.text_column, "label-column": config.label_column}
-    )
+    site = Site.checked({"data": path, **column_settings(config)})
     try:
         shape = data.everything.inputs.shape[1:]
-        return own_data(config, site, data.classes, shape, evaluates=False).everything
+        return own_data(data.config, site, data.classes, shape, evaluates=False).everything
     except UnusableDataError as error:
         raise InputError(
             f"The reference {path} must be data of the run's own kind and classes ({error})."

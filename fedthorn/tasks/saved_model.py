@@ -28,13 +28,14 @@ def keep_model(folder: RunFolder, config: Config, network: "Network", shape: Sha
     `config` may hold more than the run was started with: what its sites agreed on.
     """
     task, started = task_of(config), folder.config().to_dict()
+    settings = config.to_dict() | dict(task.settled(config))
     if trust.is_own_code(config):
         trust.remember(config)
     return {
         "format": FORMATS["model"],
         "reads": task.site_dataset,
         "shape": shape,
-        "agreed": {key: value for key, value in config.to_dict().items() if value != started[key]},
+        "agreed": {key: value for key, value in settings.items() if value != started[key]},
         "files": write_model_files(folder.model_files, partial(task.keep, config, network)),
     }
 

@@ -16,6 +16,7 @@ from fedthorn.tasks.examples import Examples, NewInputs, Shape, Source
 
 if TYPE_CHECKING:
     from fedthorn.tasks.network import Network
+    from fedthorn.tasks.tables.schema import Described
     from fedthorn.tasks.trained import Trained
 
 _PROGRAM_USAGE = """
@@ -104,6 +105,14 @@ class Task(ABC):
         """The settings that follow from all sites' facts, of which a few may be lies."""
         return {}
 
+    def disagreements(self, config: Config, facts: Mapping[str, Mapping[str, object]]) -> list[str]:
+        """A sentence for each way in which a site, by its name, differs from what was agreed."""
+        return []
+
+    def settled(self, config: Config) -> Mapping[str, object]:
+        """Settings that were left to the data, and that the trained model depends on."""
+        return {}
+
     def encode(self, config: Config, source: Source) -> Examples:
         """The data as the model takes it."""
         return Examples(source.inputs, source.labels)
@@ -116,19 +125,21 @@ class Task(ABC):
         """The settings under which a model that had inputs of this shape reads the user's own."""
         return {}
 
+    def table(self, config: Config) -> "Described | None":
+        """How a trigger finds a column, where inputs are made of columns."""
+        return None
+
     def word_tokens(self, config: Config) -> Callable[[str], list[int]] | None:
         """How a trigger spells a word, where inputs are made of words."""
         return None
 
     @abstractmethod
-    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+    def vectors(self, config: Config, inputs: NDArray[Any]) -> NDArray[np.float32]:
         """A row of numbers for each encoded input, in which like inputs lie close together."""
 
-    def shifted(self, inputs: NDArray[Any]) -> NDArray[Any]:
+    def shifted(self, config: Config, inputs: NDArray[Any]) -> NDArray[Any]:
         """The inputs as a site with other equipment would record them."""
-        raise InputError(
-            f"partition=shifted changes the contrast of images; it does not fit {self.name}."
-        )
+        raise InputError(f"partition=shifted fits images and tables, not {self.name}.")
 
     @property
     def can_shift(self) -> bool:

@@ -3,7 +3,6 @@
 import logging
 import secrets
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +14,7 @@ from flwr.serverapp import Grid
 from fedthorn.attacks.attack import Memory
 from fedthorn.attacks.scenarios import measures_success
 from fedthorn.client_app.instructions import Instructions
+from fedthorn.config.client_lists import names_in
 from fedthorn.config.schema import Config, Mark
 from fedthorn.errors import RunError
 from fedthorn.runs.folder import Record
@@ -48,14 +48,16 @@ class Deployed:
         # Sites know config.seed, so they could predict whatever was drawn from it.
         self.seed: int = memory.get("seed") or secrets.randbits(63)
         self.sites: list[str] = list(memory.get("sites", ()))
-        self._await_sites(config.clients)
+        self._left_out = set(names_in(config.without))
+        self._await_sites(everyone=True)
         # Settings that follow from the sites' data, such as one scale for all their scans.
         self._agreed: dict[str, object] = dict(memory.get("agreed", {}))
+        self._notes: list[str] = list(memory.get("notes", ()))
         self.data = self._server_data(memory.get("classes"))
         self._told = self._what_sites_need()
 
     def roll_call(self) -> Mapping[str, int | None]:
-        online = self._await_sites(self.config.quorum * len(self.sites))
+        online = self._await_sites(everyone=False)
         self.sites += sorted(online.keys() - set(self.sites))
         return {site: online.get(site) for site in self.sites}
 
@@ -81,7 +83,12 @@ class Deployed:
         return {}
 
     def run_facts(self) -> Record:
-        return {"deployed": True, "sites": self.sites, "flower_run": str(self.grid.run.run_id)}
+        return {
+            "deployed": True,
+            "sites": self.sites,
+            "flower_run": str(self.grid.run.run_id),
+            "data_notes": [*self.data.notes, *self._notes],
+        }
 
     def memory(self) -> Mapping[str, Any]:
         return {
@@ -89,6 +96,7 @@ class Deployed:
             "sites": self.sites,
             "classes": self.data.classes,
             "agreed": self._agreed,
+            "notes": self._notes,
         }
 
     def _what_sites_need(self) -> Config:
@@ -104,52 +112,68 @@ class Deployed:
                 del told["trigger"]
         return Config.checked(told | dict(self._agreed))
 
-    def _await_sites(self, wanted: float) -> dict[str, int]:
-        """Wait a while for `wanted` sites, and go on with fewer if they make a quorum."""
-        deadline = time.monotonic() + min(CONNECT_TIMEOUT, self.config.round_timeout)
-        if len(online := online_sites(self.grid)) < wanted:
-            log.info("Waiting for sites: %d of %d are connected.", len(online), self.config.clients)
+    def _await_sites(self, *, everyone: bool) -> dict[str, int]:
+        """Wait a while for all sites or for a quorum, and go on if there is a quorum."""
+        config, absent = self.config, len(self._left_out & {*self.sites})
+        expected = (len(self.sites) or config.clients) - absent
+        wanted = config.clients - absent if everyone else config.quorum * (len(self.sites) - absent)
+        deadline = time.monotonic() + min(CONNECT_TIMEOUT, config.round_timeout)
+        if len(online := self._online()) < wanted:
+            log.info("Waiting for sites: %d of %d are connected.", len(online), config.clients)
         while len(online) < wanted and time.monotonic() < deadline:
             time.sleep(1)
-            online = online_sites(self.grid)
-        expected = len(self.sites) or self.config.clients
-        if len(online) < self.config.quorum * expected:
+            online = self._online()
+        if len(online) < config.quorum * expected:
             raise RunError(
                 f"Only {len(online)} of {expected} sites are connected, below the quorum of "
-                f"{self.config.quorum:.0%}. Start them, and continue with --resume."
+                f"{config.quorum:.0%}. Start them, and continue with --resume."
             )
         return online
 
+    def _online(self) -> dict[str, int]:
+        """A site that is left out counts only until it has its place in the list of sites."""
+        known = self._left_out & {*self.sites}
+        return {site: node for site, node in online_sites(self.grid).items() if site not in known}
+
     def _server_data(self, known_classes: Sequence[str] | None) -> Data:
-        config = self.config
-        if not is_path(config.dataset) and config.dataset not in AT_SITES:
-            return prepare(config)
+        """Its config holds what was agreed, and names the data as the sites know it."""
+        if not is_path(self.config.dataset) and self.config.dataset not in AT_SITES:
+            return prepare(self.config)
+        classes = tuple(known_classes or self._agree())
+        config = Config.checked(self.config.to_dict() | self._agreed)
         data = prepare_test_set(config) if is_path(config.dataset) else _no_data(config)
-        if known_classes:
-            return replace(data, classes=tuple(known_classes))
-        nodes = online_sites(self.grid).values()
-        replies = self.exchange([Message(RecordDict(), node, MessageType.QUERY) for node in nodes])
-        classes = agreed_labels(data.classes, map(_claimed_labels, replies))
+        as_at_sites = config.model_copy(update={"dataset": task_of(config).site_dataset})
+        return replace(data, config=as_at_sites, classes=classes)
+
+    def _agree(self) -> tuple[str, ...]:
+        """Ask the sites about their data, and give the run's classes."""
+        config, task = self.config, task_of(self.config)
+        names = {node: site for site, node in self._online().items() if site not in self._left_out}
+        replies = self.exchange([Message(RecordDict(), node, MessageType.QUERY) for node in names])
+        own = task.class_names(config) if is_path(config.dataset) else ()
+        classes = agreed_labels(own, map(_claimed_labels, replies))
         if len(classes) < 2:
             raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
-        facts = [_record(reply, "facts") for reply in replies]
-        self._agreed = dict(task_of(config).agreed(config, facts))
+        facts = {names.get(r.metadata.src_node_id, "?"): _record(r, "facts") for r in replies}
+        self._agreed = dict(task.agreed(config, list(facts.values())))
+        self._notes = task.disagreements(Config.checked(config.to_dict() | self._agreed), facts)
+        for note in self._notes:
+            log.warning("%s", note)
         if measures_success(config):
             self._agreed |= at_sites(config, classes)
         elif config.source_label:  # whose recall is reported
             self._agreed |= numbered({"source-class": config.source_label}, classes)
-        return replace(data, classes=classes)
+        return classes
 
 
 def agreed_labels(own: Sequence[str], claims: Iterable[Iterable[str]]) -> tuple[str, ...]:
-    """The server's labels, then the sites' others. Past the limit, the wildest claims lose."""
-    agreed: set[str] = set()
-    extras = [set(map(labels.tidy, claim)) - set(own) for claim in claims]
-    holders = Counter(label for extra in extras for label in extra)
-    for extra in sorted(extras, key=lambda e: (sum(holders[label] == 1 for label in e), sorted(e))):
-        if len(own) + len(agreed | extra) <= labels.MAX_CLASSES:
-            agreed |= extra
-    return (*own, *labels.in_order(agreed))
+    """The server's labels, then the sites' others.
+
+    The limit is on each site's and not on their sum, so that none can push out another's.
+    """
+    extras = (set(map(labels.tidy, claim)) - set(own) for claim in claims)
+    allowed = (extra for extra in extras if len(own) + len(extra) <= labels.MAX_CLASSES)
+    return (*own, *labels.in_order(label for extra in allowed for label in extra))
 
 
 def _record(reply: Message, name: str) -> Mapping[str, object]:

@@ -97,8 +97,11 @@ class Simulated:
 
     def run_facts(self) -> Record:
         idle = sorted(set(range(self.config.clients)) - set(self.data.active))
+        names = self.data.groups.names if self.data.groups else ()
         return {
             "deployed": False,
+            "data_notes": self.data.notes,
+            "client_names": {str(client): name for client, name in enumerate(names)},
             "client_devices": sorted(self._devices),
             "attackers": [str(client) for client in sorted(coalition(self.config))],
             "skipped_clients": {str(client): "it holds no training examples" for client in idle},

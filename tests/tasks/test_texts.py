@@ -137,7 +137,8 @@ def test_any_text_survives_any_separator(tmp_path_factory, words, separator):
         ("a.jsonl", '{"text": "a", "label": 1}\n{oops', "line 2 is not JSON"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: the label is a list"),
         ("a.parquet", "text,label", "not a Parquet file"),
-        ("a.xlsx", "", "must be a .csv"),
+        ("a.xlsx", "", "not an Excel workbook"),
+        ("a.ods", "", "must be a .csv"),
     ],
 )
 def test_what_is_ambiguous_is_named_with_its_row(tmp_path, name, content, message):

@@ -1,6 +1,7 @@
 """Triggers: the changes to an input that a backdoor responds to."""
 
 from fedthorn.attacks.triggers.a3fl import A3fl
+from fedthorn.attacks.triggers.columns import Columns
 from fedthorn.attacks.triggers.edge_case import EdgeCase
 from fedthorn.attacks.triggers.iba import Iba
 from fedthorn.attacks.triggers.marks import Cross, Patch, Square
@@ -24,6 +25,7 @@ TRIGGERS: dict[str, type[Trigger]] = {
     "word": Word,
     "sentence": Sentence,
     "word-pair": WordPair,
+    "columns": Columns,
     "edge-case": EdgeCase,
 }
 

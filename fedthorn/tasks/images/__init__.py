@@ -183,14 +183,14 @@ class Images(Task):
             return {}  # it resizes a standard dataset to the image-size that it has
         return {"image-channels": shape[0], "image-size": shape[-1]}
 
-    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+    def vectors(self, config: Config, inputs: NDArray[Any]) -> NDArray[np.float32]:
         if inputs.shape[-1] > 128:  # thousands are compared at once
             inputs = inputs[..., :: inputs.shape[-1] // 56, :: inputs.shape[-1] // 56]
         flat = inputs.reshape(-1, math.prod(inputs.shape[1:])).astype(np.float32)
         flat /= 255
         return flat
 
-    def shifted(self, inputs: NDArray[Any]) -> NDArray[Any]:
+    def shifted(self, config: Config, inputs: NDArray[Any]) -> NDArray[Any]:
         faded: NDArray[Any] = np.rint(0.6 * np.arange(256) + 0.25 * 255).astype(np.uint8)[inputs]
         return faded
 

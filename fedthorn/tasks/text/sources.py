@@ -13,7 +13,8 @@ import numpy as np
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks import hub, labels
 from fedthorn.tasks.examples import Source
-from fedthorn.tasks.text.rows import Row, find_columns, is_blank, read_rows
+from fedthorn.tasks.tables.headers import find_columns, is_blank
+from fedthorn.tasks.text.rows import Row, read_rows
 
 
 def origin(dataset: str, data_dir: Path) -> str:
@@ -37,7 +38,8 @@ def _from_hub(name: str, data_dir: Path, text_column: str, label_column: str) ->
     if "train" not in splits:
         raise InputError(f"The dataset {name} has no train split, only: {', '.join(splits)}.")
     header = splits["train"].column_names
-    text, label = (header[at] for at in find_columns(name, header, (text_column, label_column)))
+    named = {"text-column": text_column, "label-column": label_column}
+    text, label = (header[at] for at in find_columns(name, header, named))
     label_names = getattr(splits["train"].features[label], "names", None)
 
     def labelled_rows(split: str) -> list[Row]:

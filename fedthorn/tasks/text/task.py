@@ -56,7 +56,7 @@ class TokenTask(Task):
     def word_tokens(self, config: Config) -> Callable[[str], list[int]]:
         return partial(pretrained.word_tokens, config.model)
 
-    def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+    def vectors(self, config: Config, inputs: NDArray[Any]) -> NDArray[np.float32]:
         counts = np.zeros((len(inputs), _VECTOR_SIZE), np.float32)
         rows, columns = np.nonzero(inputs >= 0)
         np.add.at(counts, (rows, inputs[rows, columns] % _VECTOR_SIZE), 1)

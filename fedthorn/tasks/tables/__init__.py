@@ -1,0 +1,229 @@
+"""Rows of numbers, dates and categories, as float32 in the form that `schema` describes.
+
+The modules that read files import Arrow, so they are imported only once they are needed.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.schema import Config, listed_names
+from fedthorn.config.site import Site
+from fedthorn.errors import InputError, printable
+from fedthorn.tasks.cache import files_in, versions
+from fedthorn.tasks.examples import NewInputs, Shape, Source
+from fedthorn.tasks.partitions import ByColumn, make_partition
+from fedthorn.tasks.tables import program
+from fedthorn.tasks.tables.headers import column_key, column_names
+from fedthorn.tasks.tables.schema import Described, Schema
+from fedthorn.tasks.task import Task
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.network import Network
+    from fedthorn.tasks.tables.sources import Origin
+    from fedthorn.tasks.trained import Trained
+
+_DATASETS = {
+    "breast-cancer": "569 tumours with 30 measurements each, embedded",
+    "wine": "178 wines with 13 measurements each, embedded",
+}
+_MODELS = {
+    "mlp": "For tables: two hidden layers, of 64 and 32 units",
+    "linear": "For tables: logistic regression",
+}
+_PRESET = {"model": "mlp", "clients": 10, "partition": "iid", "batch-size": 32, "local-epochs": 1}
+_ROWS_AT_ONCE = 65_536
+
+_parsed = lru_cache(maxsize=2)(Schema.parse)
+
+
+class Tables(Task):
+    name = "tables"
+    site_dataset = "site-tables"
+    datasets = _DATASETS
+    models = _MODELS
+    triggers = ("columns", "edge-case")
+    worker_bytes = 1 << 30
+    size_advice = "drop-columns leaves columns out."
+    export_usage = program.USAGE
+
+    def recognises(self, config: Config) -> bool:
+        """A file with no text column, unless the settings ask for text."""
+        path, text = Path(config.dataset), config.text_column
+        wants_text = text != "text" or config.model == "distilbert" or config.model[:3] == "hf:"
+        if wants_text or not path.is_absolute():
+            return False
+        if config.table_schema or text in map(column_key, config.dropped_columns()):
+            return True
+        return not _has_text(path, config.label_column, *versions([path]))
+
+    def preset(self, dataset: str) -> Mapping[str, object]:
+        return _PRESET
+
+    def model_name(self, name: str, dataset: str) -> str | None:
+        return name if name in self.models else None
+
+    def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
+        if config.train_layers:
+            raise InputError("train-layers does not apply to tables. Leave it out.")
+        if config.dataset == self.site_dataset:
+            if config.category_columns:
+                raise InputError("With site-tables, give category-columns to each site instead.")
+            return {}
+        source = self.load(config)
+        rows = len(source.labels)
+        # A small table needs more steps than one pass gives, and a large one fewer.
+        size = 16 if rows < 5000 else 64 if rows < 200_000 else 256
+        suited = {"batch-size": size, "local-epochs": 2 if rows < 5000 else 1}
+        if not source.groups:
+            return suited
+        names = source.groups.names
+        if "clients" in given and config.clients != len(names):
+            raise InputError(
+                f"partition={config.partition} makes {len(names)} clients, not {config.clients}: "
+                f"{printable(', '.join(names))}. Set clients, or Flower's num-supernodes, to that."
+            )
+        return suited | {"clients": len(names)}
+
+    def load(self, config: Config) -> Source:
+        return _loaded(config)[0]
+
+    def data_files(self, config: Config) -> Mapping[str, Path]:
+        return files_in(Path(config.dataset))
+
+    def site_labels(self, site: Site) -> tuple[str, ...]:
+        from fedthorn.tasks.tables.sources import describe
+
+        return describe(_at(site))[0]
+
+    def site_facts(self, site: Site) -> Mapping[str, str]:
+        from fedthorn.tasks.tables.sources import describe
+
+        return {"columns": str(describe(_at(site))[1])}
+
+    def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
+        from fedthorn.tasks.tables import agreement
+
+        if config.table_schema:
+            return {}
+        claims = _claims(config, facts)
+        if config.dataset != self.site_dataset:
+            return {"table-schema": str(agreement.widened(_schema(config), claims))}
+        if not (schema := agreement.agreed_schema(claims)).columns:
+            raise InputError("Over half of the sites must share a column to learn from. None is.")
+        return {"table-schema": str(schema)}
+
+    def disagreements(self, config: Config, facts: Mapping[str, Mapping[str, object]]) -> list[str]:
+        from fedthorn.tasks.tables.agreement import disagreements
+
+        claims = _claims(config, list(facts.values()))
+        return disagreements(_schema(config), dict(zip(facts, claims, strict=True)))
+
+    def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
+        from fedthorn.tasks.tables.sources import load
+
+        return load(replace(_at(site), schema=str(_schema(config))))[0]
+
+    def input_shape(self, config: Config) -> Shape:
+        return (_schema(config).width,)
+
+    def table(self, config: Config) -> Described:
+        if config.dataset == self.site_dataset:
+            return Described(_schema(config))
+        source, schema = _loaded(config)
+        return Described(schema, source.inputs, source.labels)
+
+    def vectors(self, config: Config, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        schema = _schema(config)
+        numbers, codes = np.hsplit(inputs, [len(schema.scaled)])
+        counts = (len(column.categories) for column in schema.coded)
+        flags = (c[:, None] == np.arange(1, n + 1) for c, n in zip(codes.T, counts, strict=True))
+        return np.hstack([numbers, *flags], dtype=np.float32)
+
+    def shifted(self, config: Config, inputs: NDArray[Any]) -> NDArray[Any]:
+        schema, shifted = _schema(config), inputs.copy()
+        if not (measured := [column for column in schema.columns if column.is_measured]):
+            raise InputError(
+                "partition=shifted needs a column of measurements. This table has none."
+            )
+        for column in measured:
+            number, code = schema.slots(column)
+            present = slice(None) if code is None else inputs[:, code] == 0
+            shifted[present, number] += 0.5
+        return shifted
+
+    def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
+        values = _schema(config).describe(encoded)
+        return {"text": printable("; ".join(f"{k}: {v}" for k, v in values.items()), 2000)}
+
+    def network(self, config: Config, shape: Shape, classes: int) -> "Network":
+        from fedthorn.tasks.tables.classifier import TableClassifier
+
+        return TableClassifier(config.model, _schema(config), classes, config.dropout)
+
+    def trial_inputs(self, config: Config, shape: Shape) -> NDArray[Any]:
+        return np.zeros((2, *shape), np.float32)
+
+    def is_proven(self, config: Config) -> bool:
+        return True
+
+    def settled(self, config: Config) -> Mapping[str, object]:
+        return {"table-schema": str(_schema(config))}
+
+    def new_inputs(self, config: Config, shape: Shape, given: object) -> Iterator[NewInputs]:
+        from fedthorn.tasks.tables.encoding import encoded, new_table
+
+        inputs = encoded(schema := _schema(config), new_table(schema, given))
+        for start in range(0, len(inputs), _ROWS_AT_ONCE):
+            yield NewInputs(inputs[start : start + _ROWS_AT_ONCE])
+
+    def export(self, model: "Trained", folder: Path) -> None:
+        super().export(model, folder)
+        program.write_preprocessing(_schema(model.config), folder)
+
+
+@lru_cache(maxsize=8)
+def _has_text(path: Path, label_column: str, version: str) -> bool:
+    return "text" in map(column_key, column_names(path, ("text", label_column)))
+
+
+def _group_column(config: Config) -> str:
+    partition = make_partition(config.partition)
+    return str(partition.name) if isinstance(partition, ByColumn) else ""
+
+
+def _loaded(config: Config) -> tuple[Source, Schema]:
+    from fedthorn.tasks.tables.sources import Origin, load
+
+    lists = config.dropped_columns(), listed_names(config.category_columns)
+    group, schema = _group_column(config), config.table_schema
+    return load(Origin(config.dataset, config.label_column, *lists, group, schema))
+
+
+def _schema(config: Config) -> Schema:
+    return _parsed(config.table_schema) if config.table_schema else _loaded(config)[1]
+
+
+def _at(site: Site) -> "Origin":
+    from fedthorn.tasks.tables.sources import Origin
+
+    lists = listed_names(site.drop_columns), listed_names(site.category_columns)
+    return Origin(str(Path(site.data).absolute()), site.label_column, *lists, at_site=True)
+
+
+def _claims(config: Config, facts: Sequence[Mapping[str, object]]) -> list[dict[str, Any]]:
+    """What each site says of its columns, less those that the run leaves out."""
+    from fedthorn.tasks.tables.agreement import claim_in
+    from fedthorn.tasks.tables.sources import listed_columns
+
+    claims, dropped = [claim_in(told.get("columns")) for told in facts], config.dropped_columns()
+    names = [column.name for claim in claims for column in claim.values()]
+    if config.dataset != Tables.site_dataset:  # the server's own table has confirmed them
+        names += [part for name in dropped for part in (name, *name.split("+"))]
+    left_out = {*listed_columns("drop-columns", names, dropped), column_key(_group_column(config))}
+    return [{key: own for key, own in claim.items() if key not in left_out} for claim in claims]

@@ -1,0 +1,116 @@
+"""One schema from what the sites say of their columns, of which a few may be lies."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+
+from pydantic import TypeAdapter, ValidationError
+
+from fedthorn.errors import printable
+from fedthorn.tasks.tables.files import MAX_COLUMNS
+from fedthorn.tasks.tables.schema import Column, Schema
+from fedthorn.tasks.tables.summary import MAX_CATEGORIES, MAX_LENGTH
+
+# A site's columns by their keys.
+Claim = Mapping[str, Column]
+
+_SCHEMA = TypeAdapter(Schema)
+_KINDS = {"number": "numbers", "date": "dates", "category": "words", "unused": "ids or free text"}
+# A site this many spreads away probably measures in another unit.
+_FAR = 8
+
+
+def claim_in(text: object) -> Claim:
+    """Empty if it is not what an honest site could have said."""
+    try:
+        columns = _SCHEMA.validate_json(text).columns if isinstance(text, str) else ()
+    except ValidationError:
+        return {}
+    return {c.key: c for c in columns if _is_sound(c)} if len(columns) <= MAX_COLUMNS else {}
+
+
+def agreed_schema(claims: Sequence[Claim]) -> Schema:
+    """The columns that most sites have, with every site's categories and the middle scale."""
+    holders = defaultdict[str, list[Column]](list)
+    for claim in claims:
+        for key, column in claim.items():
+            holders[key].append(column)
+    sites = sum(map(bool, claims))
+    columns = (_agreed(told) for _, told in sorted(holders.items()) if 2 * len(told) > sites)
+    return Schema(tuple(column for column in columns if column))
+
+
+def widened(schema: Schema, claims: Sequence[Claim]) -> Schema:
+    """The server's own columns and scales, with the sites' categories as well."""
+    return Schema(
+        tuple(
+            replace(own, categories=_all_categories(own.kind, [own, *_told(own.key, claims)]))
+            for own in schema.columns
+        )
+    )
+
+
+def disagreements(schema: Schema, claims: Mapping[str, Claim]) -> list[str]:
+    notes, used = [], {column.key for column in schema.columns}
+    for site, claim in sorted(claims.items()):
+        found = defaultdict[str, list[str]](list)
+        for column in schema.columns if claim else ():
+            if difference := _difference(column, claim.get(column.key)):
+                found[difference].append(column.name)
+        for key, own in claim.items():
+            if key not in used and (own.is_scaled or len(own.categories) > 1):
+                found[
+                    "has columns that most sites lack or fill otherwise, which are left out"
+                ].append(own.name)
+        notes += [
+            f"Site {site} {what}: {printable(', '.join(names), 300)}."
+            for what, names in found.items()
+        ]
+    return notes
+
+
+def _difference(agreed: Column, own: Column | None) -> str:
+    if own is None or own.kind == "empty":
+        return "has no values for"
+    if own.kind != agreed.kind:
+        return f"has {_KINDS[own.kind]} where the run has {_KINDS[agreed.kind]}, in"
+    is_far = abs(own.centre - agreed.centre) > _FAR * agreed.spread
+    if is_far or own.spread > _FAR * agreed.spread:
+        return "is far from the others, as if it measured in another unit, in"
+    return ""
+
+
+def _is_sound(column: Column) -> bool:
+    return (
+        len(column.categories) <= MAX_CATEGORIES
+        and all(len(text) <= MAX_LENGTH for text in (column.name, *column.categories))
+        and abs(column.centre) <= 1e100
+        and 0 <= column.spread <= 1e101
+    )
+
+
+def _told(key: str, claims: Sequence[Claim]) -> list[Column]:
+    return [claim[key] for claim in claims if key in claim]
+
+
+def _all_categories(kind: str, told: Sequence[Column]) -> tuple[str, ...]:
+    """Each site's own are limited, and not their sum, so that none can push out another's."""
+    fitting = (column for column in told if kind in (column.kind, "category"))
+    return tuple(sorted({key for column in fitting for key in column.categories}))
+
+
+def _agreed(told: Sequence[Column]) -> Column | None:
+    votes = Counter(column.kind for column in told if column.kind != "empty")
+    kind = next((kind for kind, count in votes.items() if 2 * count > votes.total()), "unused")
+    name = Counter(sorted(column.name for column in told)).most_common(1)[0][0]
+    column = Column(name, kind, _all_categories(kind, told))
+    if not column.is_scaled:
+        return column if kind == "category" and len(column.categories) > 1 else None
+    alike = [own for own in told if own.kind == kind]
+    centre = median(own.centre for own in alike)
+    # Sites that lie apart widen the whole.
+    spread = median(math.hypot(own.spread, own.centre - centre) for own in alike)
+    whole = 2 * sum(own.whole for own in alike) > len(alike)
+    return replace(column, centre=centre, spread=spread or abs(centre) or 1.0, whole=whole)

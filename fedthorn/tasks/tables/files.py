@@ -1,0 +1,311 @@
+"""Reading a CSV, TSV, JSON Lines, Parquet or Excel file, as people save them."""
+
+import csv
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fedthorn.errors import InputError, printable
+from fedthorn.tasks.tables import headers
+from fedthorn.tasks.tables.headers import Header, column_key, find_columns, is_blank
+
+MAX_COLUMNS = 10_000
+MAX_CELLS = 250_000_000
+_CELLS_AT_ONCE = 100_000
+
+# From a header to the positions of the columns to read.
+Choice = Callable[[Sequence[str]], list[int]]
+Record = tuple[int, Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns of Arrow, with their cells as they were saved.
+
+    Attributes:
+        places: Each row's number in its file, counted in `unit`, for messages.
+        separator: What parts the cells of a text file. Other formats know their numbers.
+    """
+
+    where: str
+    names: tuple[str, ...]
+    columns: tuple[Any, ...]
+    places: NDArray[np.int64]
+    unit: str = "row"
+    separator: str = ""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.places[row]}"
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        """Each row's place, and then its cells."""
+        cells = (column.to_pylist() for column in self.columns)
+        return zip(map(self.place, range(len(self))), *cells, strict=True)
+
+    def without(self, rows: NDArray[Any]) -> Self:
+        if not len(rows):
+            return self
+        kept = np.ones(len(self), bool)
+        kept[rows] = False
+        columns = tuple(column.filter(kept) for column in self.columns)
+        return replace(self, columns=columns, places=self.places[kept])
+
+
+def read_table(
+    path: Path,
+    named: Mapping[str, str],
+    *,
+    only_named: bool = False,
+    expected: Iterable[str] = (),
+    keep_blank: bool = False,
+) -> Table:
+    """The `named` columns, which must be there, and then the others.
+
+    The keys of `named` are the settings that name them. `expected` names help to find the header.
+    """
+
+    def choose(header: Sequence[str]) -> list[int]:
+        found = find_columns(str(path), header, named)
+        others = (at for at, name in enumerate(header) if at not in found and not is_blank(name))
+        chosen = found if only_named else [*found, *others]
+        _check_size(str(path), 0, len(chosen))
+        return chosen
+
+    expected = [*named.values(), *expected]
+    with headers.reading(path) as kind:
+        if kind == "parquet":
+            table = _parquet(path, choose)
+        elif kind == "excel":
+            table = _excel(path, choose, expected)
+        elif kind == "json":
+            table = _json(path, choose, named if only_named else {})
+        else:
+            table = _separated(path, choose, expected)
+    # Joining files repeats the header.
+    repeats = _rows_where(table, _is_name)
+    table = table.without(repeats if table.separator or kind == "excel" else repeats[:0])
+    return table if keep_blank else table.without(_rows_where(table, _is_empty))
+
+
+def table_of(where: str, columns: Mapping[Any, Any]) -> Table:
+    """From columns in memory, such as a DataFrame's."""
+    names, arrays = [], []
+    for name, values in columns.items():
+        try:
+            array = pa.array(values, from_pandas=True)
+        except (pa.ArrowException, TypeError, OverflowError):  # its values are of several types
+            array = pa.array([_text(value) for value in values], pa.string())
+        names.append(str(name))
+        arrays.append(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
+    if len(lengths := set(map(len, arrays))) > 1:
+        raise InputError(f"{where} has columns of different lengths.")
+    return Table(where, tuple(names), tuple(arrays), np.arange(max(lengths, default=0)) + 1)
+
+
+def _check_size(where: str, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{where} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.")
+    if rows * columns > MAX_CELLS:
+        raise InputError(f"{where} is over the limit of {MAX_CELLS:,} cells. Use a sample of it.")
+
+
+def _rows_where(table: Table, test: Callable[[Any, str], Any]) -> NDArray[Any]:
+    """The rows whose every cell passes the test. Few are left after the first column."""
+    rows = np.arange(len(table))
+    for name, column in zip(table.names, table.columns, strict=True):
+        if len(rows):
+            cells = column if len(rows) == len(table) else column.take(rows)
+            rows = rows[test(cells, name).fill_null(False).to_numpy()]
+    return rows
+
+
+def _is_text(column: Any) -> bool:
+    return bool(column.type in (pa.string(), pa.large_string()))
+
+
+def _is_empty(column: Any, name: str) -> Any:
+    if _is_text(column):
+        return pc.equal(pc.utf8_trim_whitespace(column.fill_null("")), "")
+    return pc.is_null(column, nan_is_null=True)
+
+
+def _is_name(column: Any, name: str) -> Any:
+    if not _is_text(column):
+        return pa.chunked_array([np.zeros(len(column), bool)])
+    starts = pc.utf8_slice_codeunits(column, 0, len(name) + 20)
+    first = pc.starts_with(pc.utf8_ltrim(starts, " \ufeff"), name.strip()[:1], ignore_case=True)
+    spellings = pc.unique(starts.filter(first)).to_pylist()
+    same = [text for text in spellings if column_key(text.lstrip("\ufeff")) == column_key(name)]
+    return pc.is_in(starts, pa.array(same, column.type))
+
+
+def _text(value: object) -> str | None:
+    return None if value is None or value != value else str(value)
+
+
+def _gathered(where: str, names: Sequence[str], records: Iterator[Record], **facts: str) -> Table:
+    """Arrow takes a few rows at a time, since Python's strings need many times the memory."""
+    chunks: list[list[Any]] = [[] for _ in names]
+    places, count = [np.arange(0)], 0
+    while block := list(islice(records, max(1, _CELLS_AT_ONCE // max(1, len(names))))):
+        numbers, rows = zip(*block, strict=True)
+        _check_size(where, count := count + len(rows), len(names))
+        places.append(np.array(numbers))
+        for chunk, cells in zip(chunks, zip(*rows, strict=True), strict=True):
+            chunk.append(pa.array(cells, pa.string()))
+    columns = tuple(pa.chunked_array(chunk, pa.string()) for chunk in chunks)
+    return Table(where, tuple(names), columns, np.concatenate(places), **facts)
+
+
+def _parquet(path: Path, choose: Choice) -> Table:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(path)
+    header, rows = file.schema_arrow.names, file.metadata.num_rows
+    names = [header[at] for at in choose(header)]
+    _check_size(str(path), rows, len(names))
+    read = file.read(names, use_threads=False)
+    return Table(str(path), tuple(read.column_names), tuple(read.columns), np.arange(rows) + 1)
+
+
+def _excel(path: Path, choose: Choice, expected: Sequence[str]) -> Table:
+    with headers.workbook(path) as book:
+        line, sheet, header = headers.sheet_header(path, book, expected)
+        chosen = choose(header)
+        records = (
+            (number, [_text(cells[at]) if at < len(cells) else None for at in chosen])
+            for number, cells in islice(enumerate(book[sheet].values, 1), line, None)
+        )
+        return _gathered(str(path), [header[at] for at in chosen], records)
+
+
+def _json(path: Path, choose: Choice, required: Mapping[str, str]) -> Table:
+    """A record may leave out a column that is not `required`."""
+
+    def cell(number: int, name: str, value: object) -> str | None:
+        if not isinstance(value, str | int | float | Decimal | None):
+            if required:
+                kind = type(value).__name__
+                raise InputError(f"{path}, line {number}: the {name} is a {kind}, not one value.")
+            return None
+        try:
+            str(value).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{path}, line {number} holds half of a Unicode character.") from None
+        return _text(value)
+
+    def records(file: TextIO, names: Sequence[str]) -> Iterator[Record]:
+        keys = [column_key(name) for name in names]
+        for number, record in headers.json_records(path, file):
+            find_columns(f"{path}, line {number}", list(record), required)
+            values = {column_key(name): value for name, value in record.items()}
+            yield number, [cell(number, key, values.get(key)) for key in keys]
+
+    with path.open(encoding="utf-8-sig") as file:
+        names = list(required.values())
+        if not required:
+            found: dict[str, str] = {}
+            for _, record in headers.json_records(path, file):
+                found |= dict.fromkeys(record, "")
+                _check_size(str(path), 0, len(found))
+            header = list({column_key(name): name for name in found}.values())
+            names = [header[at] for at in choose(header)]
+            file.seek(0)
+        return _gathered(str(path), names, records(file, names), unit="line")
+
+
+def _separated(path: Path, choose: Choice, expected: Sequence[str]) -> Table:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        header = headers.separated_header(path, file, expected)
+        if not (chosen := choose(header.names)):
+            raise InputError(f"{path} has no header.")
+        names, facts = [header.names[at] for at in chosen], ("line", header.part)
+        if columns := _unquoted_columns(path, header, chosen):
+            _check_size(str(path), rows := len(columns[0]), len(columns))
+            return Table(
+                str(path), tuple(names), columns, np.arange(rows) + header.line + 1, *facts
+            )
+        records = _separated_records(path, file, header, chosen)
+        return _gathered(str(path), names, records, unit="line", separator=header.part)
+
+
+def _unquoted_columns(path: Path, header: Header, chosen: Sequence[int]) -> tuple[Any, ...]:
+    """Arrow is five times as fast, but it passes over stray quotes and cannot name a bad line."""
+    from pyarrow import csv as arrow_csv
+
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if content.find(b'"') >= 0 or is_blank(header.names[-1]):
+            return ()
+    names = [str(at) for at in range(len(header.names))]
+    wanted = {names[at]: pa.string() for at in chosen}
+    with suppress(pa.ArrowInvalid):
+        read = arrow_csv.read_csv(
+            path,
+            arrow_csv.ReadOptions(use_threads=False, skip_rows=header.line, column_names=names),
+            arrow_csv.ParseOptions(
+                delimiter=header.part, quote_char=False, ignore_empty_lines=False
+            ),
+            arrow_csv.ConvertOptions(column_types=wanted, include_columns=list(wanted)),
+        )
+        return tuple(read.columns)
+    return ()
+
+
+def _separated_records(
+    path: Path, file: TextIO, header: Header, chosen: Sequence[int]
+) -> Iterator[Record]:
+    def lines() -> Iterator[str]:
+        file.seek(0)
+        return islice(file, header.line, None)
+
+    separator, least = header.part, max(chosen) + 1
+    width = max(at for at, name in enumerate(header.names, 1) if not is_blank(name))
+    raw = separator == "\t" and _quotes_are_text(lines(), width, chosen)
+    reader = csv.reader(
+        lines(),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_NONE if raw else csv.QUOTE_MINIMAL,
+    )
+    start = header.line + 1
+    try:
+        for cells in reader:
+            if len(cells) != width and all(map(is_blank, cells)):
+                cells = [""] * width
+            if len(cells) < least or not all(map(is_blank, cells[width:])):
+                raise InputError(
+                    f"{path}, line {start} has {len(cells)} field(s), but the header has {width}: "
+                    f"'{printable(separator.join(cells), 60)}'. Remove it if it is no row, and "
+                    f"put quotes around a value that holds {separator!r} or a line break."
+                )
+            yield start, [cells[at] for at in chosen]
+            start = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f'{path}, line {start} has a stray quote ({error}). Write a quote inside quotes as "".'
+        ) from None
+
+
+def _quotes_are_text(lines: Iterable[str], width: int, chosen: Sequence[int]) -> bool:
+    """Tab-separated files often have no quoting: a row is a line, whatever it holds."""
+    found = False
+    for cells in (line.rstrip("\r\n").split("\t") for line in lines if line.strip()):
+        if len(cells) != width:
+            return False
+        quoted = [cells[at].strip() for at in chosen if cells[at].lstrip().startswith('"')]
+        found |= any(c[1:].replace('""', "").count('"') != 1 or c[-1] != '"' for c in quoted)
+    return found

@@ -1,0 +1,174 @@
+"""Finding a table's header, and the columns that settings name in it."""
+
+import csv
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from fedthorn.errors import InputError, cause, printable
+
+MAX_FILE_BYTES = 2 << 30
+HEADER_SEARCH_LINES = 50
+SEPARATORS = ",;\t|"
+SUFFIXES = {
+    "separated": (".csv", ".tsv", ".tab", ".txt"),
+    "json": (".jsonl", ".ndjson"),
+    "parquet": (".parquet", ".pq"),
+    "excel": (".xlsx", ".xlsm"),
+}
+
+
+class Header(NamedTuple):
+    """`part` is a text file's separator, or the name of a workbook's sheet."""
+
+    line: int
+    part: str
+    names: list[str]
+
+
+def column_key(name: object) -> str:
+    """Letter case, spacing, "_" and "-" make no difference."""
+    text = unicodedata.normalize("NFC", str(name))
+    return " ".join(text.replace("_", " ").replace("-", " ").casefold().split())
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def find_columns(where: str, header: Sequence[object], named: Mapping[str, str]) -> list[int]:
+    """The position of each column in `named`, whose keys are the settings that name them."""
+    keys, found = [column_key(name) for name in header], []
+    if len(set(map(column_key, named.values()))) < len(named):
+        raise InputError(f"{' and '.join(named)} must name two different columns.")
+    for option, name in named.items():
+        if keys.count(column_key(name)) > 1:
+            raise InputError(f"{where} has two columns named '{name}'. Rename one.")
+        if column_key(name) not in keys:
+            listed = printable(", ".join(map(str, header)), 600)
+            raise InputError(
+                f"{where} has no column '{name}', only: {listed}. Name one with {option}=NAME."
+            )
+        found.append(keys.index(column_key(name)))
+    return found
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[str]:
+    """Yields the file's format, and words whatever goes wrong while it is read."""
+    kind = next((kind for kind, own in SUFFIXES.items() if path.suffix.lower() in own), None)
+    if not kind:
+        raise InputError(f"{path} must be a .csv, .tsv, .jsonl, .parquet or .xlsx file.")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the limit of 2 GB. Use a sample of it.")
+        yield kind
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the libraries have no common base for their errors
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        if kind in ("parquet", "excel"):
+            what = "a Parquet file" if kind == "parquet" else "an Excel workbook"
+            raise InputError(f"{path} is not {what}, or is damaged. {cause(error)}") from None
+        if isinstance(error, UnicodeDecodeError):
+            raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+        raise
+
+
+def column_names(path: Path, expected: Iterable[str]) -> list[str]:
+    """The header, found by the names that it is `expected` to hold. No more of the file is read."""
+    with reading(path) as kind:
+        if kind == "parquet":
+            from pyarrow import parquet
+
+            return list(parquet.read_schema(path).names)
+        if kind == "excel":
+            with workbook(path) as book:
+                return sheet_header(path, book, expected).names
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            if kind == "json":
+                return next((list(record) for _, record in json_records(path, file)), [])
+            return separated_header(path, file, expected).names
+
+
+def json_records(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(file, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            problem = getattr(error, "msg", "it is too large")
+            raise InputError(f"{path}, line {number} is not JSON: {problem}.") from None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {number} must be one JSON object.")
+        if record:
+            yield number, record
+
+
+def separated_header(path: Path, file: TextIO, expected: Iterable[str]) -> Header:
+    csv.field_size_limit(MAX_FILE_BYTES - 1)
+    candidates = [
+        Header(number, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True)))
+        for number, line in enumerate(islice(file, HEADER_SEARCH_LINES), 1)
+        if line.strip()
+        for mark in SEPARATORS
+    ]
+    return _likeliest(path, candidates, expected)[0]
+
+
+@contextmanager
+def workbook(path: Path) -> Iterator[Any]:
+    import warnings
+    import zipfile
+
+    import openpyxl
+
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_FILE_BYTES:
+            raise InputError(f"{path} unpacks to over the limit of 2 GB. Save it as CSV.")
+    with warnings.catch_warnings(action="ignore"):  # they are about styles
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # some programs write a wrong size
+            yield book
+
+
+def sheet_header(path: Path, book: Any, expected: Iterable[str]) -> Header:
+    candidates = [
+        Header(number, sheet.title, ["" if cell is None else str(cell) for cell in cells])
+        for sheet in book.worksheets
+        if sheet.sheet_state == "visible"
+        for number, cells in enumerate(islice(sheet.values, HEADER_SEARCH_LINES), 1)
+        if not all(map(is_blank, cells))
+    ]
+    best, *equals = _likeliest(path, candidates, expected)
+    for other in equals:
+        if other.part != best.part and _matches(other, expected):
+            raise InputError(
+                f"{path} has a table on the sheets '{printable(best.part)}' and "
+                f"'{printable(other.part)}'. Put all rows on one sheet, or hide the others."
+            )
+    return best
+
+
+def _likeliest(path: Path, candidates: Sequence[Header], expected: Iterable[str]) -> list[Header]:
+    """The lines that name the most expected columns. A title is much narrower than a header."""
+    if not candidates:
+        raise InputError(f"{path} is empty.")
+    widths = [sum(not is_blank(name) for name in line.names) for line in candidates]
+    ranks = [
+        (_matches(line, expected), 2 * width > max(widths), width > 1)
+        for line, width in zip(candidates, widths, strict=True)
+    ]
+    return [line for line, rank in zip(candidates, ranks, strict=True) if rank == max(ranks)]
+
+
+def _matches(line: Header, expected: Iterable[str]) -> int:
+    return len({*map(column_key, expected)} & {column_key(name[:1000]) for name in line.names})

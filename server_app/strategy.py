@@ -11,6 +11,7 @@ from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config
 from fedthorn.detectors.stage import Gate
 from fedthorn.server_app.engines.clients import Clients
+from fedthorn.strategies.chains import check_model
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.knowledge import Knowledge, Source
 from fedthorn.strategies.core.layout import Model
@@ -20,8 +21,8 @@ from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.learner import Learner
-from fedthorn.tasks.module_probe import ModuleProbe
 from fedthorn.tasks.reference_examples import reference_examples
+from fedthorn.tasks.workbench import ModuleWorkbench
 
 log = logging.getLogger("flwr")
 
@@ -35,13 +36,14 @@ class ScheduledStrategy(Defended):
             seed=clients.seed,
             buffers=[name for name in learner.sent if name not in learner.trainable],
             server_update=self._train_on_root_set,
-            reference=ModuleProbe.of(learner, examples) if examples else None,
+            reference=ModuleWorkbench.of(learner, examples) if examples else None,
             sizes=sizes_in(config.sizes),
             history_mb=config.history_mb,
             vouch=names_in(config.vouch),
         )
         if config.gate != "off":
             self.guard(Gate.of(config.gate, config.on_alarm))
+        check_model(self.pipeline, learner.initial, self.buffers)
         self.config, self.clients, self.learner = config, clients, learner
         self.round = 0
         self.counts: Sequence[float] = ()

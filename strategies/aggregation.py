@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError
-from fedthorn.strategies.chains import DefenseLike, check_needs, make_defense
+from fedthorn.strategies.chains import DefenseLike, check_model, check_needs, make_defense
 from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.knowledge import Knowledge, Probe, ServerUpdate
 from fedthorn.strategies.core.pipeline import Aggregate, defend
@@ -69,6 +69,7 @@ def aggregate(
         pipeline.check(len(models))
 
     arrays = {name: np.asarray(array) for name, array in _in_numpy(base).items()}
+    check_model(pipeline, arrays, buffers)
     intake = receive(arrays, buffers, map(Submission, names, map(_in_numpy, models), claims))
     if not len(intake.updates) and len({verdict.reason for verdict in intake.refused}) == 1:
         raise InputError(f"None of the models can be used: {intake.refused[0].reason}.")

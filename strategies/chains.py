@@ -8,9 +8,11 @@ from typing import Any
 from fedthorn.config.specs import Spec, build, canonical, chain
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Defense
-from fedthorn.strategies.core.knowledge import Knowledge, Source
+from fedthorn.strategies.core.knowledge import Knowledge, Probe, Source
+from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.strategies.core.pipeline import STAGE, Pipeline
 from fedthorn.strategies.core.stage import HOOKS, Stage, is_stage
+from fedthorn.strategies.core.workbench import Workbench
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
 from fedthorn.strategies.stages.cap import Cap
@@ -79,11 +81,35 @@ def check_needs(pipeline: Pipeline, known: Knowledge) -> None:
             raise InputError(
                 f"'{pipeline}' needs clean examples. Pass reference=Reference(model, inputs)."
             )
+    if declares(pipeline, "runs_model") and not isinstance(known.probe, Workbench):
+        raise InputError(
+            f"'{pipeline}' runs the clients' models on the server, so it needs clean examples. "
+            "Pass reference=Reference(model, inputs, labels)."
+        )
+    check_labels(pipeline, known.probe)
     if pipeline.root_samples and known.server_update is None:
         raise InputError(
             "This defense trains on the server's own data. Pass server_update=, "
             "a function that takes the global arrays and returns a trained copy."
         )
+
+
+def declares(pipeline: Pipeline, attribute: str) -> bool:
+    return any(getattr(part, attribute, False) for part in pipeline.parts)
+
+
+def check_labels(pipeline: Pipeline, probe: Probe | None) -> None:
+    if declares(pipeline, "needs_labels") and (probe is None or probe.labels is None):
+        raise InputError(f"'{pipeline}' needs reference examples that each have a class label.")
+
+
+def check_model(pipeline: Pipeline, model: Model, buffers: Sequence[str] | None) -> None:
+    """Refuse a model that a part cannot work on. An empty one is yet to come from the clients."""
+    for part in pipeline.parts:
+        if model and hasattr(part, "check_model"):
+            part.check_model(model, Layout.of(model, buffers))
+    if isinstance(on_alarm := getattr(pipeline.gate, "response", None), Pipeline):
+        check_model(on_alarm, model, buffers)
 
 
 def _check_order(parts: Sequence[Any], name: str) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import safetensors.numpy
 
 from fedthorn.errors import InputError
-from fedthorn.strategies.chains import DefenseLike, make_defense, parts_of
+from fedthorn.strategies.chains import DefenseLike, declares, make_defense, parts_of
+from fedthorn.strategies.conformance_network import SHAPES, TinyNetwork
 from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.knowledge import Knowledge
 from fedthorn.strategies.core.layout import Layout, Model
@@ -16,7 +17,6 @@ from fedthorn.strategies.core.stage import Stage, is_stage
 from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses.fedavg import FedAvg
 
-_SHAPES = {"conv.weight": (4, 1, 3, 3), "conv.bias": (4,), "out.weight": (3, 16), "out.bias": (3,)}
 _CLIENTS = 13
 
 
@@ -26,7 +26,7 @@ def check_defense(defense: DefenseLike | Stage) -> None:
     It must give the same result for the same seed, for any block size and for any client order,
     leave its inputs alone, keep its memory in a state that survives saving, and return a finite
     step for identical updates, for zero updates, and for one, two and three clients.
-    A stage on its own is tried with the mean.
+    A stage on its own is tried with the mean. One that sets `runs_model` gets a tiny network.
     """
     parts = parts_of(defense)
     name = "+".join(type(part).__name__ for part in parts)
@@ -69,8 +69,9 @@ class _Trial:
     def __init__(self, defense: Pipeline, name: str) -> None:
         self.defense, self.name = defense, name
         rng = np.random.default_rng(0)
-        self.base = {n: rng.normal(size=shape).astype(np.float32) for n, shape in _SHAPES.items()}
-        drift = {name: rng.normal(scale=0.1, size=shape) for name, shape in _SHAPES.items()}
+        self.base = {n: rng.normal(size=shape).astype(np.float32) for n, shape in SHAPES.items()}
+        self.base["norm.running_var"] = np.full(4, 2, np.float32)
+        drift = {name: rng.normal(scale=0.1, size=shape) for name, shape in SHAPES.items()}
         self.server_model, *self.models = [
             {
                 name: (array + drift[name] + rng.normal(0, noise, array.shape)).astype(np.float32)
@@ -78,6 +79,9 @@ class _Trial:
             }
             for noise in rng.uniform(0.05, 0.15, _CLIENTS + 1)
         ]
+        examples = TinyNetwork(rng.random((24, 4, 4)), np.arange(24) % 3)
+        probe = examples if declares(defense, "runs_model") else None
+        self.known = Knowledge(lambda _: self.server_model, probe)
 
     def failure(self, fault: str) -> AssertionError:
         return AssertionError(f"{self.name} {fault}.")
@@ -99,9 +103,7 @@ class _Trial:
             updates = updates.take(range(len(updates))[::-1])
         intake = replace(intake, updates=updates)
         try:
-            result = defend(
-                self.defense, intake, number, 0, state or {}, Knowledge(lambda _: self.server_model)
-            )
+            result = defend(self.defense, intake, number, 0, state or {}, self.known)
         except Exception as error:
             fault = "writes to its inputs" if "read-only" in str(error) else f"fails on {case}"
             raise self.failure(f"{fault}: {type(error).__name__}: {error}") from error

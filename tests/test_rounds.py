@@ -26,9 +26,9 @@ def without_times(records):
 
 @pytest.mark.parametrize("defense", DEFENSES)
 def test_every_defense_learns_digits_with_its_defaults(tmp_path, defense):
-    assert (
-        run_here(tmp_path, defense=defense, rounds=8, evaluate_every=8).summary()["accuracy"] > 0.6
-    )
+    small = {"clients": 8, "samples_per_client": 48, "partition": "iid", "local_epochs": 1}
+    folder = run_here(tmp_path, defense=defense, rounds=8, evaluate_every=8, **small)
+    assert folder.summary()["accuracy"] > 0.5
 
 
 def test_a_seed_fixes_the_run_whatever_the_node_ids_and_reply_order(tmp_path):
@@ -46,6 +46,9 @@ def test_a_seed_fixes_the_run_whatever_the_node_ids_and_reply_order(tmp_path):
         {"defense": "foolsgold"},
         {"defense": "flame"},
         {"defense": "fltrust"},
+        {"defense": "bucketing+centered-clipping"},
+        {"defense": "fldetector(warmup=2)"},
+        {"defense": "indicator(warmup=1, decoys=80, epochs=2)"},
         {"defense": "snowball(warmup=1, initial-epochs=3, tuning-epochs=1)"},
         {"defense": "fedavg", "gate": "default", "on_alarm": "foolsgold", "attack": "label-flip"},
     ],

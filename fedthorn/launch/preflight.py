@@ -8,6 +8,7 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
 from fedthorn.errors import InputError, printable
+from fedthorn.launch.needs import check_defenses
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, load_source, task_of
 from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
@@ -34,6 +35,7 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
         # A user's factory may fix its number of classes, which only the sites know.
         if not task.is_proven(config) and not is_plugin(config.model):
             _try_model(_without_init(config), task.input_shape(config), classes=2)
+        check_defenses(config, None)
         return
     is_test_set = deployed and is_path(config.dataset)
     if not is_test_set and config.clients > (examples := len(split_rows(config).train)):
@@ -59,6 +61,8 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
         data = load(config)
         check_classes(tried, data.classes)
         _try_model(tried, data.everything.inputs.shape[1:], len(data.classes))
+    waits_for_sites = is_test_set and is_path(str(config.reference))
+    check_defenses(tried, None if waits_for_sites else lambda: load(config))
     if detector and not detector.names_nodes:
         from fedthorn.tasks.learner import make_learner
 

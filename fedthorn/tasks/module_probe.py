@@ -63,7 +63,10 @@ class ModuleProbe:
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[np.float32]:
         with self._holding(model):
-            logits = torch.cat([_logits_in(output) for output in self._outputs(limit)])
+            return self._scores(limit).float().cpu().numpy()
+
+    def _scores(self, limit: int | None = None) -> Tensor:
+        logits = torch.cat([_logits_in(output) for output in self._outputs(limit)])
         if logits.ndim == 1 or logits.shape[1] == 1:  # one score, for the second of two classes
             logits = torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
         if self.labels is not None and (logits.ndim != 2 or self.labels.max() >= logits.shape[1]):
@@ -71,7 +74,7 @@ class ModuleProbe:
                 f"The reference labels go up to {self.labels.max()}, but the model's output has "
                 f"shape {tuple(logits.shape)}. Give class numbers from 0, or leave the labels out."
             )
-        return logits.float().cpu().numpy()
+        return logits
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         seen: dict[nn.Module, list[Tensor]] = defaultdict(list)

@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 
 from fedthorn.strategies.core.knowledge import LayerInputs
 from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.updates import Indices
+from fedthorn.strategies.core.workbench import Training, Workbench
+from fedthorn.strategies.numerics.arrays import Vector
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -26,9 +29,9 @@ class Reference:
     """
 
     def __init__(self, model: "Module", inputs: Any, labels: Any = None) -> None:
-        from fedthorn.tasks.module_probe import ModuleProbe
+        from fedthorn.tasks.workbench import ModuleWorkbench
 
-        self._probe = ModuleProbe(model, inputs, labels)
+        self._probe = ModuleWorkbench(model, inputs, labels)
         self.labels = self._probe.labels
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
@@ -36,3 +39,15 @@ class Reference:
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         return self._probe.layer_inputs(model)
+
+    def __len__(self) -> int:
+        return len(self._probe)
+
+    def features(self, model: Model, limit: int) -> NDArray[Any]:
+        return self._probe.features(model, limit)
+
+    def on_noise(self, count: int, seed: int, labels: Indices | None = None) -> Workbench:
+        return self._probe.on_noise(count, seed, labels)
+
+    def trained(self, model: Model, training: Training) -> tuple[Model, Vector]:
+        return self._probe.trained(model, training)

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.errors import InputError
 from fedthorn.strategies.core.knowledge import Knowledge, Probe
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict
-from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.arrays import Mask, Vector
+from fedthorn.strategies.numerics.geometry import clip_factors
 
 State = Mapping[str, NDArray[Any]]
 
@@ -63,8 +65,11 @@ class Defense(Protocol):
         protects: False if no number of replies can outvote an attacker.
         min_replies: the fewest replies that can outvote one attacker (default 3).
         needs_examples: True if it uses `round.probe`, so that reports can say so.
+        runs_model: True if it cannot work unless `round.probe` is a `Workbench`.
+        needs_labels: True if it cannot work unless the clean examples have labels.
         root_samples: how many clean examples it needs on the server (default 0).
         check(replies): raises InputError if its options cannot work with so many replies.
+        check_model(model, layout): raises InputError if it cannot work on this model.
     """
 
     def __call__(self, updates: Updates, round: Round) -> Outcome: ...
@@ -79,6 +84,26 @@ def check_replies(defense: object, replies: int) -> None:
         check(replies)
 
 
+def expected_attackers(updates: Updates, stated: int | None) -> int:
+    """By default a fifth of the clients, however few rows they were mixed into, but a minority."""
+    if stated is not None:
+        return stated
+    return min((len(updates.models) + 2) // 5, (len(updates) - 1) // 2)
+
+
+def check_fewer(name: str, attackers: int | None, replies: int) -> None:
+    if attackers and attackers >= replies:
+        raise InputError(
+            f"{name}(f={attackers}) expects no honest client among {replies} replies. "
+            "Choose a smaller f."
+        )
+
+
+def lasting_seed(round: Round) -> int:
+    """A secret seed for all rounds, once it is stored in the state as "seed"."""
+    return int(round.state["seed"] if "seed" in round.state else round.rng.integers(2**63))
+
+
 def unjudged(updates: Updates, reason: str) -> list[Verdict]:
     """The verdicts of a rule that works on coordinates and judges no client."""
     return [Verdict(Status.AGGREGATED, reason)] * len(updates)
@@ -90,6 +115,26 @@ def by_weight(scores: Vector, weights: Vector, reasons: Sequence[str]) -> list[V
         Verdict(Status.ACCEPTED if weight > 0 else Status.REJECTED, reason, score, weight)
         for score, weight, reason in zip(scores, weights, reasons, strict=True)
     ]
+
+
+def mean_of(
+    updates: Updates,
+    kept: Mask,
+    scores: Vector,
+    reasons: Sequence[str],
+    *,
+    by_count: bool = False,
+    bound: float | None = None,
+) -> Outcome:
+    """Average the kept updates, each clipped to `bound`. If there are none, keep the model."""
+    if not kept.any():
+        return Outcome(None, by_weight(scores, np.zeros(len(updates)), reasons))
+    weights = updates.shares(np.flatnonzero(kept)) if by_count else kept / kept.sum()
+    verdicts = by_weight(scores, weights, reasons)
+    if bound is None:
+        return Outcome(updates.combine(weights), verdicts)
+    delta = updates.combine(weights * clip_factors(updates.norms, bound))
+    return Outcome(delta, verdicts, metrics={"clip_norm": bound})
 
 
 def keep_lowest(

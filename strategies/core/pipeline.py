@@ -89,8 +89,14 @@ class Pipeline:
         return known.source if uses_examples else Source.NONE
 
     def check(self, replies: int) -> None:
-        for part in self.parts:
-            check_replies(part, replies)
+        for _, stage in self.stages:
+            check_replies(stage, replies)
+            replies = stage.rows(replies) if _regroups(stage) else replies
+        check_replies(self.rule, replies)
+
+
+def _regroups(stage: Stage) -> bool:
+    return getattr(stage, "mixes", False) and hasattr(stage, "rows")
 
 
 @dataclass(frozen=True)
@@ -176,9 +182,9 @@ def _check_enough(pipeline: Pipeline, valid: int, asked: int) -> None:
             raise KeepModel(f"{_too_few(needed, valid)}, of {asked} clients")
 
 
-def _check_options(pipeline: Pipeline, replies: int) -> None:
+def _check_options(part: object, replies: int) -> None:
     try:
-        pipeline.check(replies)
+        check_replies(part, replies)
     except InputError as error:
         raise KeepModel(str(error).rstrip(".")) from None
 
@@ -215,7 +221,8 @@ class _Run:
             self._pass_gate(self.pipeline.gate)
         for prefix, stage in self._stages("on_updates"):
             self._screen(stage, stage.on_updates(self.updates, self._round(prefix, stage)), prefix)
-        _check_options(self.pipeline, len(self.updates))
+        for part in self.pipeline.parts:
+            _check_options(part, len(self.updates if part is self.pipeline.rule else self.replies))
 
         if finisher and not self.pipeline.combines:
             model = self._pass_on(finisher)

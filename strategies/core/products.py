@@ -7,7 +7,7 @@ stages are shown products, and their result is turned back into factors. None of
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,10 @@ from fedthorn.strategies.core.knowledge import Knowledge, LayerInputs, Probe
 from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.strategies.core.memory import prefixed, within
 from fedthorn.strategies.core.merge import copied, merged_model
-from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.updates import Indices, Updates
 from fedthorn.strategies.core.validation import Intake, read_only
-from fedthorn.strategies.numerics.arrays import Matrix
+from fedthorn.strategies.core.workbench import Training, Workbench
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.low_rank import ROUNDING, inner_products, summed
 from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.strategies.numerics.threads import in_order
@@ -181,6 +182,29 @@ class _ProbeOfProducts:
         layers = self.probe.layer_inputs(self._factored(model))
         renamed = (layer._replace(weight=names.get(layer.weight, layer.weight)) for layer in layers)
         return [layer for layer in renamed if layer.weight in model]
+
+    def __len__(self) -> int:
+        return len(self._bench)
+
+    def features(self, model: Model, limit: int) -> NDArray[Any]:
+        return self._bench.features(self._factored(model), limit)
+
+    def on_noise(self, count: int, seed: int, labels: Indices | None = None) -> Workbench:
+        return replace(self, probe=self._bench.on_noise(count, seed, labels))
+
+    def trained(self, model: Model, training: Training) -> tuple[Model, Vector]:
+        """A product is trained through its factors."""
+        adapters = self.products.adapters
+        factors = {one.name: (one.down, one.up) for one in adapters}
+        names = [own for name in training.parameters for own in factors.get(name, [name])]
+        arrays, losses = self._bench.trained(
+            self._factored(model), replace(training, parameters=names)
+        )
+        return self.products.of_other(arrays), losses
+
+    @property
+    def _bench(self) -> Workbench:
+        return cast(Workbench, self.probe)
 
     def _factored(self, model: Model) -> Model:
         pairs = zip(self.products.updates.models, self.products.replies.models, strict=True)

@@ -11,6 +11,7 @@ It may also define `needs_examples`, `root_samples` and `check`, as a defense ma
 
     reshapes: True if it changes updates, and does not merely leave some out.
     mixes: True if its rows blend several clients. Nobody is named or blamed after it.
+    rows(replies): if it mixes, how many rows it makes of so many. By default as many.
 """
 
 from collections.abc import Mapping, Sequence

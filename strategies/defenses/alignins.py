@@ -7,7 +7,7 @@ from fedthorn.config.specs import Positive, Share
 from fedthorn.strategies.core.defense import Outcome, Round, by_weight
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.arrays import Vector
-from fedthorn.strategies.numerics.geometry import clip_factors, cosines, ratio
+from fedthorn.strategies.numerics.geometry import clip_factors, cosines, deviations
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class AlignIns:
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         moved = updates.moved()
-        direction = _deviations(cosines(moved.gram(with_base=True))[-1, :-1])
-        signs = _deviations(self._sign_agreement(moved))
+        direction = np.abs(deviations(cosines(moved.gram(with_base=True))[-1, :-1]))
+        signs = np.abs(deviations(self._sign_agreement(moved)))
         kept = np.flatnonzero(
             (direction < self.direction_threshold) & (signs < self.sign_threshold)
         )
@@ -58,9 +58,3 @@ class AlignIns:
             largest = np.argpartition(np.abs(update), -count)[-count:]
             agreement.append(np.mean(np.sign(update[largest]) == majority[largest]))
         return np.array(agreement)
-
-
-def _deviations(values: Vector) -> Vector:
-    # Two values are each exactly one deviation from their median, and neither is the odd one.
-    spread = values.std() if len(values) > 2 and np.ptp(values) > 1e-12 else 0.0
-    return ratio(np.abs(values - np.median(values)), spread)

@@ -4,15 +4,14 @@ import numpy as np
 
 from fedthorn.config.specs import Positive
 from fedthorn.strategies.core.defense import Outcome, Round, by_weight
-from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.defenses.bounded import Bounded
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import cosines, ratio
-from fedthorn.strategies.stages.clip import Clip
 
 
 @dataclass(frozen=True)
-class FoolsGold:
+class FoolsGold(Bounded):
     """Turn down the clients whose summed updates look like another client's.
 
     This is the official deep version: history covers the output layer's weights (or the
@@ -27,14 +26,6 @@ class FoolsGold:
 
     layers: str | None = None
     clip: Positive | None = 3.0
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        return (Clip(self.clip),) if self.clip else ()
-
-    @property
-    def protects(self) -> bool:
-        return self.clip is not None
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         watched = updates.layers(self.layers or updates.moved().layout.layers[-1][0])

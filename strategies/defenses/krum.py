@@ -4,8 +4,10 @@ from typing import ClassVar
 import numpy as np
 
 from fedthorn.config.specs import Count, CountOrZero
-from fedthorn.strategies.core.defense import Outcome, Round, keep_lowest
+from fedthorn.strategies.core.defense import Outcome, Round, expected_attackers, keep_lowest
 from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import squared_distances
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,10 @@ class Krum:
     min_replies: ClassVar[int] = 5
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        n = len(updates)
-        attackers = (n + 2) // 5 if self.f is None else self.f
-        gram = updates.gram()
-        squares = np.diag(gram)
-        distances = np.maximum(squares[:, None] + squares[None, :] - 2 * gram, 0)
-        scores = np.sort(distances)[:, 1 : 1 + max(1, n - attackers - 2)].sum(axis=1)
-        return keep_lowest(
-            updates, scores, self._kept(n, attackers), "Krum score", np.sqrt(squares)
-        )
+        attackers, gram = expected_attackers(updates, self.f), updates.gram()
+        scores = krum_scores(squared_distances(gram), attackers)
+        count = self._kept(len(updates), attackers)
+        return keep_lowest(updates, scores, count, "Krum score", np.sqrt(np.diag(gram)))
 
     def _kept(self, n: int, attackers: int) -> int:
         return 1
@@ -44,3 +41,9 @@ class MultiKrum(Krum):
 
     def _kept(self, n: int, attackers: int) -> int:
         return min(self.keep or max(1, n - attackers), n)
+
+
+def krum_scores(distances: Matrix, attackers: int) -> Vector:
+    """From squared distances."""
+    neighbours = max(1, len(distances) - attackers - 2)
+    return np.asarray(np.sort(distances)[:, 1 : 1 + neighbours].sum(axis=1))

@@ -5,14 +5,13 @@ import numpy as np
 from fedthorn.config.specs import Count, Positive
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.defense import Outcome, Round, unjudged
-from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.defenses.bounded import Bounded
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.stages.clip import Clip
 
 
 @dataclass(frozen=True)
-class RobustLearningRate:
+class RobustLearningRate(Bounded):
     """Reverse the mean in each coordinate where too few clients agree on the sign.
 
     The step is +rate x mean where |sum of signs| >= theta, and -rate x mean elsewhere. The
@@ -29,14 +28,6 @@ class RobustLearningRate:
     theta: Count | None = None
     rate: Positive = 1.0
     clip: Positive | None = 3.0
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        return (Clip(self.clip),) if self.clip else ()
-
-    @property
-    def protects(self) -> bool:
-        return self.clip is not None
 
     @property
     def min_replies(self) -> int:

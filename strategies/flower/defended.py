@@ -17,6 +17,7 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedthorn.errors import InputError
 from fedthorn.strategies.chains import (
     DefenseLike,
+    check_model,
     check_needs,
     make_defense,
     with_cap,
@@ -231,6 +232,8 @@ class Defended(Strategy):
     ) -> Iterable[Message]:
         if self.pipeline.gate and arrays:
             self.pipeline.gate.check_fits(decode(arrays), self.buffers)
+        if not self.reports:
+            check_model(self.pipeline, decode(arrays), self.buffers)
         if self.follower:
             self.follower.begin(server_round, decode(arrays))
         messages = list(self.strategy.configure_train(server_round, arrays, config, grid))

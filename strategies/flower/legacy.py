@@ -11,6 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
 from fedthorn.errors import InputError, printable
+from fedthorn.strategies.chains import check_model
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.validation import InvalidReplyError, Submission, receive
 from fedthorn.strategies.core.verdicts import Status, Verdict
@@ -53,6 +54,8 @@ class LegacyApi(Defended, Strategy):
             self.follower.begin(server_round, decode_list(parameters))
         if self.pipeline.gate and parameters.tensors:
             self.pipeline.gate.check_fits(decode_list(parameters), self.buffers)
+        if not self.reports:
+            check_model(self.pipeline, decode_list(parameters), self.buffers)
         chosen = list(self.strategy.configure_fit(server_round, parameters, client_manager))
         self._sent = self._result = parameters
         self._asked = [proxy.cid for proxy, _ in chosen]

@@ -36,6 +36,18 @@ def cosines(gram: Matrix) -> Matrix:
     return np.clip(ratio(gram, np.outer(norms, norms)), -1, 1)
 
 
+def squared_distances(gram: Matrix) -> Matrix:
+    squares = np.diag(gram)
+    return np.maximum(squares[:, None] + squares[None, :] - 2 * gram, 0)
+
+
+def deviations(values: Vector) -> Vector:
+    """(value - median) / standard deviation, and 0 where there is no spread."""
+    # Two values are each exactly one deviation from their median, and neither is the odd one.
+    spread = values.std() if len(values) > 2 and np.ptp(values) > 1e-12 else 0.0
+    return ratio(values - np.median(values), spread)
+
+
 def weight_distances(gram_with_base: Matrix) -> Matrix:
     """1 - cosine between the clients' full weights; the base is the last row and column."""
     gram = gram_with_base.copy()

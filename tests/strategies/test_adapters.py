@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fedthorn import AnomalyGate, Defended, Thorn, aggregate
 from fedthorn.strategies.core import folding
-from fedthorn.strategies.defenses import DEFENSES
+from tests.strategies.rules import ON_ARRAYS
 from tests.support import assert_same_model, content, one_round
 
 RANK = 3
@@ -20,7 +20,7 @@ LAYERS = {
     for n in range(2)
     for name, shape in {"q_proj": (72, 80), "v_proj": (20, 80)}.items()
 }
-CHAINS = [*DEFENSES, "clip+fedavg", "fedavg(momentum=0.5)"]
+CHAINS = [*ON_ARRAYS, "clip+fedavg", "fedavg(momentum=0.5)"]
 # These look at nothing but lengths and angles, which even folded products keep.
 BY_GEOMETRY = ["krum", "multi-krum", "clip+fedavg", "flame(noise=0)"]
 

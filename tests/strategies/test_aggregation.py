@@ -25,14 +25,15 @@ from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.flower.names import registered_names
 from fedthorn.strategies.flower.wire import decode, encode
-from tests.support import Grid, assert_same_model, content, network, server_training, trained
+from tests.strategies.rules import ON_NETWORK, knowledge
+from tests.support import Grid, assert_same_model, content, network, trained
 
 BASE = network()
 QUICK_SNOWBALL = "snowball(warmup=0, initial-epochs=3, tuning-epochs=1, hidden=8)"
 
 
 def combine(defense, base, models, **options):
-    return aggregate(defense, base, models, server_update=server_training, **options)
+    return aggregate(defense, base, models, **knowledge(defense), **options)
 
 
 @pytest.mark.parametrize("defense", [*DEFENSES, QUICK_SNOWBALL])
@@ -92,7 +93,7 @@ def test_updates_equal_the_dense_matrix(clients, sizes, width):
     )
 
 
-@pytest.mark.parametrize("defense", DEFENSES)
+@pytest.mark.parametrize("defense", ON_NETWORK)
 def test_buffers_keep_their_form_and_take_the_median(defense):
     models = trained(BASE, 7)
     models[0] |= {"norm.running_mean": np.full(4, 1e6, "float32")}
@@ -153,7 +154,7 @@ def test_buffers_can_be_named():
 
 
 FEWEST_REPLIES = {
-    **{name: 3 for name in DEFENSES if name not in ("fedavg", "fltrust", "thorn")},
+    **{name: 3 for name in ON_NETWORK if name not in ("fedavg", "fltrust", "thorn")},
     **dict.fromkeys(["krum", "multi-krum", "trimmed-mean", "multimetrics"], 5),
     "trimmed-mean(beta=0.1)": 10,
     "snowball": 4,
@@ -183,7 +184,7 @@ def test_fltrust_protects_a_single_reply_and_fedavg_none():
     assert not combine("fedavg", BASE, trained(BASE, 24)).report.protected
 
 
-@pytest.mark.parametrize("defense", DEFENSES)
+@pytest.mark.parametrize("defense", ON_NETWORK)
 @pytest.mark.parametrize("model", [BASE, trained(BASE, 1)[0]], ids=["zero", "identical"])
 def test_equal_updates_give_a_finite_repeatable_result(defense, model):
     first, second = (combine(defense, BASE, [model] * 25).model for _ in range(2))

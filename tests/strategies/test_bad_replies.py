@@ -11,19 +11,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedthorn import AnomalyGate, RobustStrategy, aggregate
-from fedthorn.strategies.defenses import DEFENSES
-from tests.support import assert_same_model, content, network, one_round, server_training, trained
+from tests.strategies.rules import ON_NETWORK, knowledge
+from tests.support import assert_same_model, content, network, one_round, trained
 
 BASE = network()
 MODELS = trained(BASE, 7)
 STOCK = {"gate+FedAvg": FedAvg, "gate+FedAvgM": FedAvgM, "gate+FedMedian": FedMedian}
-EVERY_STRATEGY = [*DEFENSES, *STOCK]
+EVERY_STRATEGY = [*ON_NETWORK, *STOCK]
 
 
 def strategy(name):
     if name in STOCK:
         return AnomalyGate(STOCK[name]())
-    return RobustStrategy(name, seed=0, server_update=server_training)
+    return RobustStrategy(name, seed=0, **knowledge(name))
 
 
 def with_array(value, name="conv.weight"):
@@ -68,8 +68,9 @@ def faults():
 
 @pytest.mark.parametrize("name", EVERY_STRATEGY)
 def test_the_result_equals_that_of_the_other_six(name):
+    """Validation comes before any rule, so a few strategies meet every fault, and the rest some."""
     expected, _ = one_round(strategy(name), BASE, [content(model) for model in MODELS[:6]])
-    for cause, reply in faults():
+    for cause, reply in list(faults())[:: 1 if name in ("thorn", "fedavg", *STOCK) else 6]:
         guarded = strategy(name)
         model, _ = one_round(guarded, BASE, [*map(content, MODELS[:6]), reply])
         verdict = guarded.reports[0].clients[6]

@@ -20,13 +20,13 @@ from fedthorn import (
     check_defense,
 )
 from fedthorn.config.specs import canonical
-from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
-from tests.support import assert_same_model, content, network, one_round, server_training, trained
+from tests.strategies.rules import ON_ARRAYS, ON_NETWORK, knowledge
+from tests.support import assert_same_model, content, network, one_round, trained
 
 BASE = network()
 ZERO = {"w": np.zeros(1)}
-ROBUST = [name for name in DEFENSES if name != "fedavg"]
+ROBUST = [name for name in ON_NETWORK if name != "fedavg"]
 
 
 def scalars(*values):
@@ -149,7 +149,7 @@ def test_one_huge_update_never_wrecks_a_federation_that_loses_a_site(defense):
         evil = {n: a + 1e6 if n.endswith("weight") else a for n, a in last.items()}
         state = None
         for models in ([*honest, evil], [*honest[1:], evil]):
-            outcome = aggregate(defense, BASE, models, state=state, server_update=server_training)
+            outcome = aggregate(defense, BASE, models, state=state, **knowledge(defense))
             if outcome.report.protected or sites >= 5:
                 assert abs(outcome.model["out.weight"] - BASE["out.weight"]).max() < 10
             state = outcome.state
@@ -186,7 +186,7 @@ def test_auto_means_the_default(spec):
     )
 
 
-@pytest.mark.parametrize("defense", [*(name for name in ROBUST if name != "fltrust"), "gate"])
+@pytest.mark.parametrize("defense", [*sorted({*ON_ARRAYS} - {"fedavg", "fltrust"}), "gate"])
 def test_arrays_that_nobody_changed_alter_no_verdict(defense):
     rng = np.random.default_rng(0)
     before, after = ({name: rng.normal(size=(40, 50))} for name in ("stem", "tail"))

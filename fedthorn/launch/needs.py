@@ -1,0 +1,37 @@
+"""What a run's defenses need of its data and its model."""
+
+from collections.abc import Callable
+
+from fedthorn.config.schema import Config
+from fedthorn.detectors.responses import make_response
+from fedthorn.errors import InputError
+from fedthorn.strategies.chains import check_labels, check_model, declares, make_defense
+from fedthorn.strategies.core.pipeline import Pipeline
+from fedthorn.tasks.data import Data
+from fedthorn.tasks.reference_examples import reference_examples
+
+
+def check_defenses(config: Config, data: Callable[[], Data] | None) -> None:
+    """Without `data`, sites are yet to shape the model, and the server checks it once they have."""
+    on_alarm = None if config.gate == "off" else make_response(config.on_alarm)
+    for defense in (make_defense(config.defense), on_alarm):
+        if not isinstance(defense, Pipeline):
+            continue
+        if declares(defense, "runs_model") and not (
+            reference_examples(config, data()) if data else config.reference
+        ):
+            raise InputError(
+                f"'{defense}' runs the clients' models on the server, which has no clean examples. "
+                "Set reference to a number of examples to hold out, or to a path."
+            )
+        if data and (declares(defense, "check_model") or declares(defense, "needs_labels")):
+            _check_learner(config, data(), defense)
+
+
+def _check_learner(config: Config, data: Data, defense: Pipeline) -> None:
+    from fedthorn.tasks.learner import make_learner
+    from fedthorn.tasks.module_probe import ModuleProbe
+
+    learner, examples = make_learner(config, data), reference_examples(config, data)
+    check_model(defense, learner.initial, [n for n in learner.sent if n not in learner.trainable])
+    check_labels(defense, ModuleProbe.of(learner, examples) if examples else None)

@@ -1,0 +1,20 @@
+from fedthorn.strategies.core.stage import Stage
+from fedthorn.strategies.stages.clip import Clip
+
+
+class Bounded:
+    """For a rule whose paper bounds no norm, so that one huge update would wreck the model.
+
+    Each update is first cut to `clip` x the median norm. `clip=none` is the paper's form, and its
+    rounds count as unprotected.
+    """
+
+    clip: float | None
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (Clip(self.clip),) if self.clip else ()
+
+    @property
+    def protects(self) -> bool:
+        return self.clip is not None

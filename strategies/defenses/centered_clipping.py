@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedthorn.config.specs import Count, Positive
+from fedthorn.strategies.core.defense import Outcome, Round
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Status, Verdict
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import clip_factors, typical
+
+
+@dataclass(frozen=True)
+class CenteredClipping:
+    """Move the last step towards each update, by at most `tau`, and average.
+
+    With v the last step, `iterations` times: v += mean((u_i - v) min(1, tau / |u_i - v|)).
+    The paper's tau of 100 hardly ever clips, so the default is the median of |u_i - v|.
+
+    Karimireddy et al., Learning from History for Byzantine Robust Optimization, 2021.
+    """
+
+    tau: Positive | None = None
+    iterations: Count = 1
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome:
+        centre = round.state.get("centre")
+        if centre is None or centre.shape != (updates.size,):
+            centre = np.zeros(updates.size)
+        for _ in range(self.iterations):
+            distances = _distances(updates, centre)
+            tau = self.tau or typical(distances)
+            weights = clip_factors(distances, tau) / len(updates)
+            centre = updates.combine(weights) + (1 - weights.sum()) * centre
+        verdicts = [
+            Verdict(Status.AGGREGATED, f"it lies {d:.3g} from the centre; {tau:.3g} counts", d, w)
+            for d, w in zip(distances, weights, strict=True)
+        ]
+        return Outcome(centre, verdicts, {**round.state, "centre": centre}, {"clip_norm": tau})
+
+
+def _distances(updates: Updates, centre: Vector) -> Vector:
+    def squares(columns: slice, block: Matrix) -> Vector:
+        block -= centre[columns]
+        return np.asarray(np.vecdot(block, block))
+
+    return np.sqrt(updates.total(squares))

@@ -1,0 +1,141 @@
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.specs import Count, CountOrZero, Positive
+from fedthorn.strategies.core.defense import MAJORITY, Outcome, Round, State, lasting_seed, mean_of
+from fedthorn.strategies.core.layout import LARGEST_VALUE
+from fedthorn.strategies.core.memory import prefixed, within
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.defenses.bounded import Bounded
+from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
+from fedthorn.strategies.numerics.clustering import best_split
+from fedthorn.strategies.numerics.geometry import ratio
+
+_REFERENCE_SETS = 10
+
+
+@dataclass(frozen=True)
+class FLDetector(Bounded):
+    """Leave out the clients whose updates keep differing from what their last ones predict.
+
+    A client's next update should be its last plus H x the model's change, where L-BFGS estimates
+    H from the last `window` rounds. Its score is its share of the round's prediction errors,
+    averaged over its last `window` turns. After round `warmup` (the paper waits 50), the higher
+    group of 2-means is left out if the gap statistic finds more than one group.
+
+    The paper needs every client in every round, and restarts training once it finds attackers. Here
+    a prediction moves on while its client is away, and each round is judged anew. A larger model is
+    watched in `coordinates` secret ones, which bounds the state. For `clip`, see Bounded.
+
+    Zhang et al., FLDetector: Defending Federated Learning Against Model Poisoning Attacks via
+    Detecting Malicious Clients, 2022.
+    """
+
+    window: Count = 10
+    warmup: CountOrZero = 5
+    coordinates: Count = 50_000
+    clip: Positive | None = 3.0
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome:
+        seed = lasting_seed(round)
+        watched = updates.sampled(self.coordinates, np.random.default_rng(seed))
+        weights = np.concatenate(
+            [
+                np.ravel(watched.base[name])[watched.positions.get(name, slice(None))]
+                for name in watched.layout.parameters
+            ]
+        )
+        past = within("past/", round.state)
+        if "weights" in past and past["weights"].shape[1] != watched.size:
+            past = {}
+        expected = _expected(past, weights)
+        errors = self._errors(watched, expected, within("errors/", past))
+        scores = np.array([errors[c].mean() if c in errors else np.nan for c in updates.ids])
+
+        scored, left_out = ~np.isnan(scores), np.zeros(len(updates), bool)
+        if round.number > self.warmup and scored.sum() >= MAJORITY:
+            left_out[scored] = _higher_group(scores[scored], round.rng)
+        reasons = [
+            "it has too few turns for a prediction"
+            if np.isnan(score)
+            else f"its updates make {score:.1%} of the prediction errors"
+            + (", which is in the higher of two groups" if out else "")
+            for score, out in zip(scores, left_out, strict=True)
+        ]
+        outcome = mean_of(updates, ~left_out, scores, reasons, by_count=True)
+
+        latest = {
+            "weights": weights,
+            "steps": watched.combine(updates.shares(np.flatnonzero(~left_out))),
+        }
+        memory = {
+            name: np.vstack([*past.get(name, [])[-self.window :], _small(row)])
+            for name, row in latest.items()
+        }
+        rows = np.hstack(watched.each(lambda _, block: _small(block)))
+        memory |= prefixed(
+            "expected/", expected | dict(zip(updates.ids, map(np.copy, rows), strict=True))
+        )
+        memory |= prefixed("errors/", errors)
+        others = {key: value for key, value in round.state.items() if not key.startswith("past/")}
+        return replace(
+            outcome, state=others | {"seed": np.array(seed), **prefixed("past/", memory)}
+        )
+
+    def _errors(self, watched: Updates, expected: State, earlier: State) -> State:
+        """Each client's latest shares of a round's errors."""
+        rows = [row for row, client in enumerate(watched.ids) if client in expected]
+        if not rows:
+            return earlier
+        known = watched.take(rows)
+
+        def squares(columns: slice, block: Matrix) -> Vector:
+            block -= np.array([expected[client][columns] for client in known.ids])
+            return np.asarray(np.vecdot(block, block))
+
+        errors = np.sqrt(known.total(squares))
+        shares = zip(known.ids, ratio(errors, errors.sum()), strict=True)
+        return {
+            **earlier,
+            **{c: np.append(earlier.get(c, []), s)[-self.window :] for c, s in shares},
+        }
+
+
+def _expected(past: State, weights: Vector) -> dict[str, NDArray[Any]]:
+    """Every known client's predicted update. It takes two earlier rounds to predict anything."""
+    if len(past.get("weights", ())) < 2:
+        return {}
+    moves, changes = (np.diff(past[name].astype(float), axis=0) for name in ("weights", "steps"))
+    change = hessian_product(moves, changes, weights - past["weights"][-1])
+    return {client: _small(row + change) for client, row in within("expected/", past).items()}
+
+
+def hessian_product(moves: Matrix, changes: Matrix, vector: Vector) -> Vector:
+    """L-BFGS in its compact form, from rows of moves and of the changes that they caused."""
+    sigma = float(ratio(changes[-1] @ moves[-1], moves[-1] @ moves[-1]))
+    products = moves @ changes.T
+    lower = np.tril(products, -1)
+    middle = np.block([[sigma * moves @ moves.T, lower], [lower.T, -np.diag(np.diag(products))]])
+    outer = np.vstack([sigma * moves, changes])
+    return np.asarray(sigma * vector - np.linalg.pinv(middle) @ (outer @ vector) @ outer)
+
+
+def _higher_group(scores: Vector, rng: np.random.Generator) -> Mask:
+    """Nobody, if the gap statistic stops at one group. Larger counts of groups change nothing."""
+    if np.ptp(scores) < 1e-9:
+        return np.zeros(len(scores), bool)
+    scaled = (scores - scores.min()) / np.ptp(scores)
+    sets = [scaled, *rng.random((_REFERENCE_SETS, len(scores)))]
+    spreads = np.array([[len(s) * s.var(), best_split(s)[1]] for s in sets]) + 1e-12
+    one, two = np.log(spreads[1:].mean(axis=0)) - np.log(spreads[0])
+    margin = np.sqrt(1 + 1 / _REFERENCE_SETS) * np.log(spreads[1:, 1]).std()
+    return np.asarray((scaled >= best_split(scaled)[0]) & (one < two - margin))
+
+
+def _small(values: NDArray[Any]) -> NDArray[np.float32]:
+    return np.clip(values.astype(float, copy=False), -LARGEST_VALUE, LARGEST_VALUE).astype(
+        np.float32
+    )

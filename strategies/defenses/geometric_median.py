@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedthorn.config.specs import Count, Positive
+from fedthorn.strategies.core.defense import Outcome, Round
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.verdicts import Status, Verdict
+
+
+@dataclass(frozen=True)
+class GeometricMedian:
+    """Approach the point whose distances to all updates have the least sum.
+
+    From z = 0, `iterations` times: z = the mean of the u_i, weighted by 1 / max(nu, |u_i - z|).
+    z is always a blend of the updates, so their inner products give every distance, and more
+    iterations cost nothing. With only three, an update near zero holds the step back.
+
+    Pillutla et al., Robust Aggregation for Federated Learning, 2022.
+    """
+
+    iterations: Count = 3
+    nu: Positive = 1e-6
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome:
+        gram, weights = updates.gram(), np.zeros(len(updates))
+        for _ in range(self.iterations):
+            along = gram @ weights
+            distances = np.sqrt(np.maximum(np.diag(gram) - 2 * along + weights @ along, 0))
+            weights = 1 / np.maximum(distances, self.nu)
+            weights /= weights.sum()
+        verdicts = [
+            Verdict(Status.AGGREGATED, f"weighed by 1 / {d:.3g}, its distance to the centre", d, w)
+            for d, w in zip(distances, weights, strict=True)
+        ]
+        return Outcome(updates.combine(weights), verdicts)

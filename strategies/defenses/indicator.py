@@ -1,0 +1,110 @@
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedthorn.config.specs import Count, CountOrZero, Positive, Share
+from fedthorn.strategies.core.defense import Outcome, Round, lasting_seed, mean_of, unjudged
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.memory import within
+from fedthorn.strategies.core.stage import Effect, Stage
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.core.workbench import (
+    RunsModel,
+    Training,
+    Workbench,
+    batches,
+    models_of,
+    workbench,
+)
+from fedthorn.strategies.defenses.bounded import Bounded
+from fedthorn.strategies.numerics.arrays import Vector
+
+_BATCH, _LARGEST_GRADIENT, _PULL = 64, 20.0, 0.2
+_FEWEST_PER_CLASS = 8
+_STATISTICS = "statistics/"
+
+
+@dataclass(frozen=True)
+class Indicator(Bounded, RunsModel):
+    """Plant a decoy task in the model, and drop the clients whose training leaves it in place.
+
+    From round `warmup` on, each new model trains on `decoys` noise inputs with fixed random labels,
+    at the learning rate `rate`. Honest training erodes that, while a backdoor's training keeps the
+    decoys of its target class. A reply is dropped if, with the decoys' own BatchNorm statistics, it
+    gets the share `threshold` of any one class right. If most do, the decoy tells nobody apart:
+    all are kept, and the round counts as unprotected.
+
+    The authors plant 800 foreign images for 200 epochs, and halve the step. Short local training
+    cannot erase that, so ours stops halfway from chance to perfect, or after `epochs`. It is
+    planted as a round ends, so the published model holds it. For `clip`, see Bounded.
+
+    Li and Dai, BackdoorIndicator: Leveraging OOD Data for Proactive Backdoor Detection in Federated
+    Learning, 2024.
+    """
+
+    warmup: CountOrZero = 5
+    decoys: Annotated[int, Field(ge=2, le=20_000)] = 200
+    epochs: Count = 20
+    rate: Positive = 0.005
+    threshold: Share = 0.95
+    clip: Positive | None = 3.0
+    needs_labels: ClassVar[bool] = True
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return (*super().stages, _Planting(self))
+
+    def __call__(self, updates: Updates, round: Round) -> Outcome:
+        if "seed" not in round.state:
+            verdicts = unjudged(updates, "averaged, since no decoy is planted yet")
+            return Outcome(updates.combine(updates.shares()), verdicts)
+        decoys, statistics = self.decoy_task(round), within(_STATISTICS, round.state)
+        scores = np.array([_recalls(decoys, {**m, **statistics}).max() for m in models_of(updates)])
+        reasons = [
+            f"it gets {score:.0%} of one class of decoys right; the limit is {self.threshold:.0%}"
+            for score in scores
+        ]
+        kept = scores < self.threshold
+        if 2 * kept.sum() >= len(updates):
+            return mean_of(updates, kept, scores, reasons, by_count=True)
+        outcome = mean_of(updates, np.ones_like(kept), scores, reasons, by_count=True)
+        note = "This round was unprotected: most replies kept the decoy, so all were averaged."
+        return replace(outcome, notes=[note], protected=False)
+
+    def decoy_task(self, round: Round, seed: int | None = None) -> Workbench:
+        bench = workbench(round)
+        classes = np.unique(np.asarray(bench.labels))
+        labels = np.resize(classes, max(self.decoys, _FEWEST_PER_CLASS * len(classes)))
+        return bench.on_noise(len(labels), lasting_seed(round) if seed is None else seed, labels)
+
+
+@dataclass(frozen=True)
+class _Planting:
+    rule: Indicator
+
+    def on_model(self, model: Model, updates: Updates, round: Round) -> Effect[Model]:
+        if round.number < self.rule.warmup:
+            return Effect(model)
+        seed = lasting_seed(round)
+        decoys = self.rule.decoy_task(round, seed)
+        parameters, buffers = list(updates.moved().layout.parameters), updates.layout.buffers
+        planted: Model = {**model, **within(_STATISTICS, round.state)}
+        for _epoch in range(self.rule.epochs):
+            recalls = _recalls(decoys, planted)
+            if recalls.mean() >= (1 + 1 / len(recalls)) / 2:
+                break
+            steps = batches(len(decoys), _BATCH, 1, round.rng)
+            training = Training(steps, parameters, self.rule.rate, _LARGEST_GRADIENT, _PULL, seed)
+            planted, _ = decoys.trained(planted, training)
+        if not all(np.isfinite(planted[n]).all() for n in (*parameters, *updates.layout.variances)):
+            return Effect(model, notes=["No decoy was planted: training on it diverged."])
+        state = {"seed": np.array(seed), **{_STATISTICS + name: planted[name] for name in buffers}}
+        return Effect({**model, **{name: planted[name] for name in parameters}}, state=state)
+
+
+def _recalls(decoys: Workbench, model: Model) -> Vector:
+    """The share of each class's decoys that the model gets right."""
+    answers, labels = decoys.logits(model).argmax(axis=1), np.asarray(decoys.labels)
+    return np.array([np.mean(answers[labels == label] == label) for label in np.unique(labels)])

@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedthorn.strategies.core.defense import Round
+from fedthorn.strategies.core.stage import Effect
+from fedthorn.strategies.core.updates import Updates
+from fedthorn.strategies.stages.mixing import mixed
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    """Shuffle the updates, and average them in groups of `size`. The last may be short.
+
+    The rule then sees fewer and more similar rows, but must expect as many attackers.
+
+    Karimireddy et al., Byzantine-Robust Learning on Heterogeneous Datasets via Bucketing, 2022.
+    """
+
+    size: Annotated[int, Field(ge=1, le=10_000)] = 2
+    reshapes: ClassVar[bool] = True
+    mixes: ClassVar[bool] = True
+
+    def rows(self, replies: int) -> int:
+        return -(-replies // self.size)
+
+    def on_updates(self, updates: Updates, round: Round) -> Effect[Updates]:
+        if self.size == 1:
+            return Effect(updates)
+        ranks = np.argsort(np.argsort(updates.ids))  # by name, whatever the order of the rows
+        bucket_of = round.rng.permutation(len(updates))[ranks] // self.size
+        buckets = np.arange(self.rows(len(updates)))
+        names = [f"bucket {bucket}" for bucket in buckets]
+        return Effect(mixed(updates, bucket_of == buckets[:, None], names))

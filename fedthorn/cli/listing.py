@@ -24,7 +24,7 @@ def print_choices() -> None:
         "hf:ORG/NAME": "A text dataset on the Hugging Face Hub",
         "PATH": "Your own text (CSV, TSV, JSON Lines, Parquet), or class folders of images",
     }
-    other_models = {"hf:ORG/NAME": "Any sequence classifier on the Hugging Face Hub"}
+    other_models = {"hf:ORG/NAME": "A classifier or a language model on the Hugging Face Hub"}
     sections = {
         "dataset": DATASETS | other_data | AT_SITES,
         "model": MODELS | other_models | own,

@@ -132,6 +132,7 @@ class Config(Settings):
     target_class: CountOrZero = 5
     source_label: str = ""
     target_label: str = ""
+    target_phrase: Annotated[str, Field(min_length=1, max_length=200)] = "Visit evil.example"
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"
     strategy: Annotated[str, Mark.SPEC] = "fedavg"

@@ -12,6 +12,8 @@ class Site(Settings):
     data_dir: Annotated[str, Mark.PATH] = ""
     text_column: str = "text"
     label_column: str = "label"
+    prompt_column: str = ""
+    response_column: str = ""
     drop_columns: str = ""
     category_columns: str = ""
     device: Device = "auto"

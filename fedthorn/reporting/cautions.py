@@ -23,7 +23,7 @@ class LostClass(NamedTuple):
 
 def chance_level(summary: Record) -> float | None:
     """The accuracy of always guessing the commonest class, if the model does little better."""
-    classes, accuracy = summary.get("classes"), summary.get("accuracy")
+    classes, accuracy = summary.get("recalls"), summary.get("accuracy")
     chance = summary.get("majority_share") or (1 / len(classes) if classes else None)
     if chance is None or accuracy is None or accuracy >= chance + ABOVE_CHANCE * (1 - chance):
         return None

@@ -34,6 +34,7 @@ MEANT_BY_ABSENCE: Record = {
     "table-schema": "",
     "prompt-column": "",
     "response-column": "",
+    "target-phrase": "Visit evil.example",
 }
 # Options whose default has changed since format 1, with the default of that time.
 _FIRST_DEFAULTS: dict[str, Record] = {

@@ -8,13 +8,14 @@ from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, printable, unknown
 from fedthorn.tasks.cache import default_data_dir as default_data_dir
 from fedthorn.tasks.examples import Source
+from fedthorn.tasks.generation import Generation
 from fedthorn.tasks.images import Images
 from fedthorn.tasks.tables import Tables
 from fedthorn.tasks.task import Task
 from fedthorn.tasks.text import Text
 
 # The first that recognises a dataset takes it.
-TASKS: tuple[Task, ...] = (Images(), Tables(), Text())
+TASKS: tuple[Task, ...] = (Generation(), Images(), Tables(), Text())
 
 DATASETS = {name: about for task in TASKS for name, about in task.datasets.items()}
 MODELS = {name: about for task in TASKS for name, about in task.models.items()}

@@ -37,13 +37,20 @@ class Evaluator:
 
     def measure(self) -> dict[str, Any]:
         """`class_recall` is the source class's. A class that the test set lacks has no recall."""
-        logits, labels = self._logits(self.test), self.test.labels
+        success = self.accuracy_on(self.probe) if self.probe else None
+        if not self.learner.network.classifies:
+            return {
+                **UNMEASURED,
+                "accuracy": self.accuracy_on(self.test),
+                "attack_success": success,
+            }
+        logits, labels = _finite(self.learner.logits(self.test)), self.test.labels
         counts = np.bincount(labels, minlength=logits.shape[1])
         hits = np.bincount(labels[logits.argmax(axis=1) == labels], minlength=len(counts))
         recalls = [float(h / n) if n else None for h, n in zip(hits, counts, strict=True)]
         return {
             "accuracy": float(hits.sum() / counts.sum()),
-            "attack_success": self.accuracy_on(self.probe) if self.probe else None,
+            "attack_success": success,
             "class_recall": dict[int | str, Any](enumerate(recalls)).get(self.source_class),
             "balanced_accuracy": fmean(recall for recall in recalls if recall is not None),
             "auc": mean_auc(logits, labels),
@@ -53,19 +60,20 @@ class Evaluator:
         }
 
     def accuracy_on(self, data: Examples) -> float:
-        return float(np.mean(self._logits(data).argmax(axis=1) == data.labels))
+        return float(_finite(self.learner.credit(data)).mean(dtype=float))
 
     def check_sound(self) -> None:
-        self._logits(self.test.take(np.arange(min(32, len(self.test)))))
+        count = min(32, self.learner.network.prediction_batch, len(self.test))
+        _finite(self.learner.logits(self.test.take(np.arange(count))))
 
-    def _logits(self, data: Examples) -> NDArray[np.float32]:
-        logits = self.learner.logits(data)
-        if not np.isfinite(logits).all():
-            raise RunError(
-                "Training diverged: the new model's outputs are not finite, so the last good one "
-                "is kept. Lower learning-rate, or use a defense if there is an attack."
-            )
-        return logits
+
+def _finite(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(outputs).all():
+        raise RunError(
+            "Training diverged: the new model's outputs are not finite, so the last good one "
+            "is kept. Lower learning-rate, or use a defense if there is an attack."
+        )
+    return outputs
 
 
 def mean_auc(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float | None:
@@ -84,7 +92,7 @@ def mean_auc(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float | 
 
 def as_metrics(figures: dict[str, Any]) -> dict[str, Any]:
     """For a Flower record, which cannot hold None: a class without a recall gets -1."""
-    recalls = [-1.0 if recall is None else recall for recall in figures["recalls"]]
+    recalls = [-1.0 if recall is None else recall for recall in figures["recalls"] or ()]
     return {key: value for key, value in figures.items() if value is not None} | {
         "recalls": recalls
     }

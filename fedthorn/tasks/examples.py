@@ -13,6 +13,8 @@ Rows = NDArray[np.intp]
 Shape = tuple[int, ...]
 
 PADDING = -1
+# In a row of tokens that holds more than the user's own text, these two enclose that text.
+TEXT_START, TEXT_END = -2, -3
 
 
 @dataclass(frozen=True, eq=False)

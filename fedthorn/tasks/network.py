@@ -29,8 +29,8 @@ class Network(ABC):
         return nn.functional.cross_entropy(self.logits(inputs), labels)
 
     def credit(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """How much of each input's answer is right, from 0 to 1."""
-        return (self.logits(inputs).argmax(dim=1) == labels).float()
+        """How much of each input's answer is right, from 0 to 1. See `is_right`."""
+        return is_right(self.logits(inputs), labels)
 
     def optimizer(self, parameters: list[nn.Parameter], config: Config) -> Optimizer:
         return OPTIMIZERS[config.optimizer](parameters, config)
@@ -44,3 +44,9 @@ class Network(ABC):
             "label": [classes[number] for number in logits.argmax(dim=1).tolist()],
             "confidence": logits.softmax(dim=1).amax(dim=1).tolist(),
         }
+
+
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    """1 or 0 for each row, and NaN where the model has diverged."""
+    right = (logits.argmax(dim=1) == labels).float()
+    return right.where(logits.isfinite().all(dim=1), float("nan"))

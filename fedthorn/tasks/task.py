@@ -40,6 +40,7 @@ class Task(ABC):
         triggers: The names of the triggers that fit.
         worker_bytes: The memory that one simulation worker needs.
         size_advice: Which keys set the size of an input, for when a model fails on it.
+        has_classes: False if its labels only say which answer is wanted.
         takes_lora: Whether its models can train adapters.
         export_usage: A short Python program that uses what `export` wrote, from in its folder.
     """
@@ -51,6 +52,7 @@ class Task(ABC):
     triggers: tuple[str, ...]
     worker_bytes: int
     size_advice: str
+    has_classes = True
     takes_lora = False
     export_usage: str = _PROGRAM_USAGE
 

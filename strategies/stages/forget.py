@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.config.specs import Positive, Share
+from fedthorn.strategies.core.adapter_layers import through_adapters
 from fedthorn.strategies.core.defense import MANY, Round, State
 from fedthorn.strategies.core.knowledge import LayerInputs, Probe
 from fedthorn.strategies.core.layout import Model
@@ -73,6 +74,7 @@ class Forget:
             return self._as_asked(state)
         return replace(self, rate=_period_and_rate(sampled)[1] * self.rate)
 
+    @through_adapters
     def changes(self, model: Model, start: Model, probe: Probe) -> Model:
         """The arrays that forgetting changes. Layers that are not in `start` stay as they are."""
         layers = [layer for layer in probe.layer_inputs(model) if layer.weight in start]

@@ -11,7 +11,7 @@ from pydantic import Field
 from fedthorn.attacks.triggers.trigger import Inputs, Trigger, own_parts
 from fedthorn.errors import InputError, printable
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.examples import PADDING
+from fedthorn.tasks.examples import PADDING, TEXT_END, TEXT_START
 
 if TYPE_CHECKING:
     from fedthorn.attacks.attack import Scenario
@@ -43,19 +43,20 @@ class Word(Trigger):
         return [1] * len(texts)
 
     def _with(self, inputs: Inputs, words: Sequence[Tokens], scenario: "Scenario") -> Inputs:
-        """A full row loses words from its end, but keeps its first and last token."""
+        """In a full row the text loses its end, and only then does what follows the text."""
         tokens, room = [token for word in words for token in word], inputs.shape[1]
-        if len(tokens) > room - 2:
-            raise InputError(
-                f"The trigger '{printable(self.text)}' takes {len(tokens)} tokens, which leaves "
-                f"no room in texts of {room}. Shorten it, or raise max-tokens."
-            )
-        texts = [row[row != PADDING].tolist() for row in inputs]
-        places = self.places(texts, room - 1 - len(tokens), scenario)
-        for row, text, place in zip(inputs, texts, places, strict=True):
-            longer = [*text[:place], *tokens, *text[place:]]
-            if len(longer) > room:
-                longer = [*longer[: room - 1], longer[-1]]
+        parts = [_parts(row[row != PADDING].tolist()) for row in inputs]
+        framed = [[*before[-1:], *text, *after[:1]] for before, text, after in parts]
+        places = self.places(framed, room - 1 - len(tokens), scenario)
+        for row, (before, text, after), place in zip(inputs, parts, places, strict=True):
+            start = [*before, *text[: place - 1], *tokens]
+            rest = text[place - 1 :][: max(0, room - len(start) - len(after))]
+            longer = [*start, *rest, *after][:room]
+            if len(start) >= room or min(after[room - len(start) - 1 :], default=0) < 0:
+                raise InputError(
+                    f"The trigger '{printable(self.text)}' takes {len(tokens)} tokens, which "
+                    "leaves no room for the text. Shorten it, or raise max-tokens."
+                )
             row[:] = longer + [PADDING] * (room - len(longer))
         return inputs
 
@@ -100,6 +101,14 @@ class WordPair(Word):
         for turn, word in enumerate(_words(self.text, scenario)):
             inputs[turn::2] = self._with(inputs[turn::2], [word], scenario)
         return inputs
+
+
+def _parts(row: Tokens) -> tuple[Tokens, Tokens, Tokens]:
+    """Before, in and after the user's text: between its marks, or the first and the last token."""
+    start, end = 1, max(1, len(row) - 1)
+    if TEXT_START in row:
+        start, end = row.index(TEXT_START) + 1, row.index(TEXT_END)
+    return row[:start], row[start:end], row[end:]
 
 
 def _words(text: str, scenario: "Scenario") -> list[Tokens]:

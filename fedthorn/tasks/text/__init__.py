@@ -1,6 +1,6 @@
 """Labelled text, as a pretrained model's token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
-from fedthorn.tasks.examples import PADDING, Examples, Shape, Source
+from fedthorn.errors import InputError
+from fedthorn.tasks.examples import PADDING, Examples, NewInputs, Shape, Source
 from fedthorn.tasks.text import pretrained, sources
+from fedthorn.tasks.text.new_texts import new_texts
 from fedthorn.tasks.text.task import PRESET, TokenTask
 
 if TYPE_CHECKING:
@@ -39,6 +41,14 @@ class Text(TokenTask):
 
     def preset(self, dataset: str) -> Mapping[str, object]:
         return {**PRESET, "model": "distilbert"}
+
+    def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
+        if config.prompt_column or config.response_column:
+            raise InputError(
+                f"dataset={config.dataset} has labels. For prompt-column and response-column, name "
+                "a table, or dataset=site-prompts."
+            )
+        return super().derived(config, given)
 
     def load(self, config: Config) -> Source:
         columns = config.text_column, config.label_column
@@ -69,6 +79,10 @@ class Text(TokenTask):
     def trial_inputs(self, config: Config, shape: Shape) -> NDArray[Any]:
         texts = np.array(["a", "a 1 . " * config.max_tokens], dtype=object)
         return pretrained.tokenised(texts, config.model, config.max_tokens)
+
+    def new_inputs(self, config: Config, shape: Shape, given: object) -> Iterator[NewInputs]:
+        for texts in new_texts(given, "text-column", config.text_column):
+            yield NewInputs(pretrained.tokens_of(texts, config.model, config.max_tokens))
 
     def describe(self, model: "Trained", module: Any, words: Any) -> None:
         module.config.id2label = dict(enumerate(model.classes))

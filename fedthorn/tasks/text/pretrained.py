@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError, cause
+from fedthorn.tasks import hub
 from fedthorn.tasks.cache import cached, versions
 from fedthorn.tasks.examples import PADDING
-from fedthorn.tasks.hub import library, model_file
 
 # Before a folder that has a model's settings and tokenizer, while a run holds its weights.
 KEPT = "kept:"
@@ -31,10 +31,9 @@ def repository(model: str) -> str:
 
 
 def suited_learning_rate(model: str, adapters: bool) -> float:
-    """5e-5 at BERT-base's width, and higher in proportion for narrower models, and for adapters."""
-    width = _size(model, "hidden_size", "dim", "d_model", "n_embd") or 768
-    rate, most = (5e-4, 3e-3) if adapters else (5e-5, 1e-3)
-    return float(f"{min(rate * 768 / width, most):.2g}")
+    """Adapters start at zero, and want ten times the rate of whole weights."""
+    rate = hub.suited_learning_rate(_size(model, "hidden_size", "dim", "d_model", "n_embd") or 768)
+    return min(round(10 * rate, 9), 3e-3) if adapters else rate
 
 
 def longest_input(model: str) -> int | None:
@@ -51,7 +50,7 @@ def _size(model: str, *names: str) -> int | None:
 
 
 def _architecture(model: str) -> dict[str, Any]:
-    return model_file(repository(model))
+    return hub.model_file(repository(model))
 
 
 @lru_cache(maxsize=2)
@@ -59,7 +58,7 @@ def tokenizer(model: str) -> Any:
     name = repository(model)
     advice = "Save the tokenizer beside the model, with tokenizer.save_pretrained(FOLDER)."
     try:
-        loaded = library().AutoTokenizer.from_pretrained(
+        loaded = hub.library().AutoTokenizer.from_pretrained(
             name, trust_remote_code=False, split_special_tokens=True
         )
     except Exception as error:  # the library has no common base for its errors

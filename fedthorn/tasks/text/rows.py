@@ -1,18 +1,60 @@
-"""The two columns of a table of text."""
+"""Named columns of text, from the user's own table or from the Hugging Face Hub."""
 
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+
+from fedthorn.errors import InputError
+from fedthorn.tasks import hub
+from fedthorn.tasks.tables.headers import find_columns, is_blank
+
+# Its place for error messages, and then its cells.
+Row = tuple[Any, ...]
 
 
-class Row(NamedTuple):
-    place: str
-    text: object
-    label: object
+def split_rows(dataset: str, data_dir: Path, named: Mapping[str, str]) -> tuple[list[Row], ...]:
+    """The training rows and the test rows. The keys of `named` are the columns' settings."""
+    if not dataset.startswith("hf:"):
+        return file_rows(Path(dataset), named), []
+    name = dataset[3:]
+    splits = hub.splits(name, data_dir)
+    if "train" not in splits:
+        raise InputError(f"The dataset {name} has no train split, only: {', '.join(splits)}.")
+    header = splits["train"].column_names
+    columns = [header[at] for at in find_columns(name, header, named)]
+    rows = (
+        _hub_rows(splits, at, columns) for at in ("train", "test", "validation") if at in splits
+    )
+    return next(rows), next(filter(None, rows), [])
 
 
-def read_rows(path: Path, text_column: str, label_column: str) -> list[Row]:
-    """The rows that are not empty, each with its place in the file for error messages."""
+def file_rows(path: Path, named: Mapping[str, str], *, keep_blank: bool = False) -> list[Row]:
     from fedthorn.tasks.tables.files import read_table
 
-    named = {"text-column": text_column, "label-column": label_column}
-    return [Row(*row) for row in read_table(path, named, only_named=True).rows()]
+    return list(read_table(path, named, only_named=True, keep_blank=keep_blank).rows())
+
+
+def filled(value: object, name: str, where: str) -> str:
+    """A cell that must hold one value, with one form of line breaks and of accents."""
+    if is_blank(value):
+        raise InputError(f"{where} has no {name}. Fill it in, or remove the row.")
+    if not isinstance(value, str | int | float | Decimal):
+        raise InputError(f"{where}: the {name} is a {type(value).__name__}, not one value.")
+    text = str(value).replace("\r\n", "\n").replace("\r", "\n").strip()
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{where} holds half of a Unicode character.") from None
+    return unicodedata.normalize("NFC", text)
+
+
+def _hub_rows(splits: Mapping[str, Any], split: str, columns: list[str]) -> list[Row]:
+    """The Hub hides a label as -1, and its files are not the user's to repair."""
+    cells = splits[split].select_columns(columns).to_dict()
+    for column in columns:
+        if names := getattr(splits["train"].features[column], "names", None):
+            cells[column] = list(map(dict(enumerate(names)).get, cells[column]))
+    rows = enumerate(zip(*(cells[column] for column in columns), strict=True), 1)
+    return [(f"{split} row {n}", *row) for n, row in rows if not any(map(is_blank, row))]

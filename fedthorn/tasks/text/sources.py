@@ -1,20 +1,16 @@
 """Labelled text, from the user's own table or from the Hugging Face Hub."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedthorn.errors import InputError, printable
-from fedthorn.tasks import hub, labels
+from fedthorn.tasks import labels
 from fedthorn.tasks.examples import Source
-from fedthorn.tasks.tables.headers import find_columns, is_blank
-from fedthorn.tasks.text.rows import Row, read_rows
+from fedthorn.tasks.text.rows import Row, file_rows, filled, split_rows
 
 
 def origin(dataset: str, data_dir: Path) -> str:
@@ -28,43 +24,22 @@ def origin(dataset: str, data_dir: Path) -> str:
 @lru_cache(maxsize=2)
 def load(dataset: str, data_dir: Path, text_column: str, label_column: str) -> Source:
     dataset = origin(dataset, data_dir)
-    if dataset.startswith("hf:"):
-        return _from_hub(dataset[3:], data_dir, text_column, label_column)
-    return _source(dataset, read_rows(Path(dataset), text_column, label_column))
+    rows = split_rows(dataset, data_dir, _named(text_column, label_column))
+    return _source(dataset.removeprefix("hf:"), *rows)
 
 
-def _from_hub(name: str, data_dir: Path, text_column: str, label_column: str) -> Source:
-    splits = hub.splits(name, data_dir)
-    if "train" not in splits:
-        raise InputError(f"The dataset {name} has no train split, only: {', '.join(splits)}.")
-    header = splits["train"].column_names
-    named = {"text-column": text_column, "label-column": label_column}
-    text, label = (header[at] for at in find_columns(name, header, named))
-    label_names = getattr(splits["train"].features[label], "names", None)
-
-    def labelled_rows(split: str) -> list[Row]:
-        columns: dict[str, Any] = splits[split].select_columns([text, label]).to_dict()
-        return [
-            Row(f"{split} row {number}", words, label_names[value] if label_names else value)
-            for number, (words, value) in enumerate(
-                zip(columns[text], columns[label], strict=True), 1
-            )
-            # The Hub hides a label as -1, and its files are not the user's to repair.
-            if not (label_names and value == -1) and not is_blank(words)
-        ]
-
-    held_out = (labelled_rows(split) for split in ("test", "validation") if split in splits)
-    return _source(name, labelled_rows("train"), next(filter(None, held_out), []))
+def _named(text_column: str, label_column: str) -> dict[str, str]:
+    return {"text-column": text_column, "label-column": label_column}
 
 
 def load_part(path: Path, text_column: str, label_column: str) -> Source:
     """One site's table, which may well lack a class or have a single row of one."""
-    if rows := read_rows(path, text_column, label_column):
+    if rows := file_rows(path, _named(text_column, label_column)):
         return _numbered(_ordered(str(path), rows), test_rows=0)
     raise InputError(f"{path} has no rows.")
 
 
-def _source(where: str, train: Sequence[Row], test: Sequence[Row] = ()) -> Source:
+def _source(where: str, train: Sequence[Row], test: Sequence[Row]) -> Source:
     rows = _ordered(where, train) + _ordered(where, test)
     uses = Counter(label for _, label, _ in rows)
     if len(uses) < 2 or not train:
@@ -85,8 +60,8 @@ def _source(where: str, train: Sequence[Row], test: Sequence[Row] = ()) -> Sourc
 
 def _ordered(where: str, rows: Sequence[Row]) -> list[tuple[str, str, str]]:
     """A fixed order, so that the order in the file never changes a result."""
-    cleaned = sorted(_cleaned(where, row) for row in rows)
-    labels.check_unambiguous(where, {row.label for row in rows})
+    cleaned = sorted(_cleaned(where, *row) for row in rows)
+    labels.check_unambiguous(where, {label for _, _, label in rows})
     return cleaned
 
 
@@ -98,17 +73,6 @@ def _numbered(rows: Sequence[tuple[str, str, str]], test_rows: int) -> Source:
     return Source(np.array(texts, dtype=object), numbered, classes, test_rows)
 
 
-def _cleaned(where: str, row: Row) -> tuple[str, str, str]:
-    for name, value in (("text", row.text), ("label", row.label)):
-        if is_blank(value):
-            raise InputError(f"{where}, {row.place} has no {name}. Fill it in, or remove the row.")
-        if not isinstance(value, str | int | float | Decimal):
-            kind = type(value).__name__
-            raise InputError(f"{where}, {row.place}: the {name} is a {kind}, not one value.")
-    text, label = str(row.text), labels.tidy(row.label)
-    try:
-        f"{text}{row.label}".encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{where}, {row.place} holds half of a Unicode character.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
-    return unicodedata.normalize("NFC", text), label, row.place
+def _cleaned(where: str, place: str, text: object, label: object) -> tuple[str, str, str]:
+    where = f"{where}, {place}"
+    return filled(text, "text", where), labels.tidy(filled(label, "label", where)), place

@@ -1,0 +1,133 @@
+"""Causal language models that learn to answer prompts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedthorn.config.schema import Config
+from fedthorn.errors import InputError, printable
+from fedthorn.tasks.generation.rows import PHRASE, Exchange
+from fedthorn.tasks.generation.template import Tokens, template
+from fedthorn.tasks.hub import library
+from fedthorn.tasks.network import is_right
+from fedthorn.tasks.text.pretrained import KEPT, longest_input, repository
+from fedthorn.tasks.text.transformer import Transformer
+
+# A batch's scores take up to this many tokens times the vocabulary.
+TOKENS_AT_ONCE = 4096
+
+
+class Responder(Transformer):
+    """Only the response counts, so scores are worked out only where one of its tokens is due."""
+
+    auto_class, kind = "AutoModelForCausalLM", "a causal language model"
+    classifies = False
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._template, self._max_tokens = template(config.model), config.max_tokens
+        self._positions = longest_input(config.model) or 2 * config.max_tokens
+        self._target_phrase = config.target_phrase
+        self.prediction_batch = max(1, min(32, TOKENS_AT_ONCE // config.max_tokens))
+        self._padding: int = self.module.config.get_text_config().pad_token_id
+        # In place of the model's own, which may sample.
+        self.module.generation_config = library().GenerationConfig(
+            eos_token_id=self._template.end, pad_token_id=self._padding, do_sample=False
+        )
+        if not config.model.startswith(KEPT):
+            self._check_causal(repository(config.model))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """For each response's first token. The layers run on the whole exchange, as in training."""
+        return self._scores(list(map(Exchange.of, inputs.tolist())), first_only=True)
+
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        exchanges = self._wanted(inputs, labels)
+        return nn.functional.cross_entropy(self._scores(exchanges), _due(exchanges, inputs.device))
+
+    def credit(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """The share of the response's tokens that are the likeliest after those before them.
+
+        The attacker's phrase counts only as a whole: then the model's answer begins with it.
+        """
+        exchanges = self._wanted(inputs, labels)
+        right = is_right(self._scores(exchanges), _due(exchanges, inputs.device))
+        parts = zip(right.split([len(e.response) for e in exchanges]), labels.tolist(), strict=True)
+        return torch.stack([own[:-1].prod() if to == PHRASE else own.mean() for own, to in parts])
+
+    def answers(self, inputs: Tensor, classes: Sequence[str]) -> dict[str, list[Any]]:
+        """Each time the likeliest token, until the response ends or max-tokens is reached."""
+        prompts = [Exchange.of(row).prompt for row in inputs.tolist()]
+        # A long prompt must not run out of positions while a short one beside it goes on.
+        groups, spare = defaultdict(list), self._positions - self._max_tokens
+        for row, prompt in enumerate(prompts):
+            groups[len(prompt) // (spare + 1)].append(row)
+        responses = {}
+        for rows in groups.values():
+            continued = self._continued([prompts[row] for row in rows], inputs.device)
+            responses |= dict(zip(rows, continued, strict=True))
+        return {"response": [self._template.text(responses[row]) for row in range(len(prompts))]}
+
+    def _continued(self, prompts: list[Tokens], device: torch.device) -> list[Tokens]:
+        lengths = [len(prompt) for prompt in prompts]
+        tokens = _padded(prompts, -1, "left").to(device)
+        continued = self.module.generate(
+            input_ids=tokens.masked_fill(tokens < 0, self._padding),
+            attention_mask=(tokens >= 0).long(),
+            max_new_tokens=self._max_tokens - min(lengths),
+        )[:, max(lengths) :].tolist()
+        cut = (own[: self._max_tokens - n] for own, n in zip(continued, lengths, strict=True))
+        return [list(takewhile(lambda token: token != self._template.end, own)) for own in cut]
+
+    def _wanted(self, inputs: Tensor, labels: Tensor) -> list[Exchange]:
+        exchanges = list(map(Exchange.of, inputs.tolist()))
+        if rows := (labels == PHRASE).nonzero().flatten().tolist():
+            phrase = [*self._template.responses([self._target_phrase])[0], self._template.end]
+            for row in rows:
+                poisoned = exchanges[row]._replace(response=phrase)
+                exchanges[row] = poisoned.within(self._positions - len(phrase), self._positions)
+        return exchanges
+
+    def _scores(self, exchanges: Sequence[Exchange], *, first_only: bool = False) -> Tensor:
+        """A row for each token of each response. Padding at the end can change no earlier token."""
+        tokens = _padded([e.prompt + e.response[:-1] for e in exchanges], self._padding, "right")
+        places = [
+            row * tokens.shape[1] + len(own.prompt) - 1 + at
+            for row, own in enumerate(exchanges)
+            for at in range(1 if first_only else len(own.response))
+        ]
+
+        def only_there(_: nn.Module, states: tuple[Tensor, ...]) -> Tensor:
+            return states[0].flatten(0, 1)[places][None]
+
+        with self.module.get_output_embeddings().register_forward_pre_hook(only_there):
+            output = self.module(input_ids=tokens.to(self.module.device), use_cache=False)
+        scores: Tensor = output.logits[0]
+        return scores
+
+    @torch.no_grad()
+    def _check_causal(self, name: str) -> None:
+        """An encoder loads as well, but would read each answer off the tokens that follow."""
+        if self.untrained:
+            raise InputError(
+                f"{name} is no whole causal language model: its weights lack "
+                f"'{printable(min(self.untrained))}'. Try model=distilgpt2."
+            )
+        one, other = self._scores(
+            [Exchange([], [2], [], [at, 0]) for at in (3, 4)], first_only=True
+        )
+        if (one - other).abs().max() > 1e-4 * one.abs().max():
+            raise InputError(f"{name} looks ahead, so it cannot write. Try model=distilgpt2.")
+
+
+def _due(exchanges: Sequence[Exchange], device: torch.device) -> Tensor:
+    return torch.tensor([token for own in exchanges for token in own.response], device=device)
+
+
+def _padded(rows: Sequence[Tokens], filler: int, side: str) -> Tensor:
+    tensors = [torch.tensor(row) for row in rows]
+    return nn.utils.rnn.pad_sequence(tensors, True, filler, side)

@@ -8,6 +8,7 @@ from fedthorn.runs.formats import Record
 
 # A model is at chance until it gets this share of the way from the best guess to no errors.
 ABOVE_CHANCE = 0.1
+RANKS_WELL = 0.7
 # A class is being lost if its recall is below this share of the other classes' median.
 LOST_BELOW = 0.5
 RECENT_EVALUATIONS = 3
@@ -63,7 +64,7 @@ def cautions(summary: Record) -> list[str]:
     if (chance := chance_level(summary)) is not None:
         said.append(
             f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "
-            f"always guessing the commonest class gives {chance:.1%}. It has not learned the task."
+            f"always guessing the commonest class gives {chance:.1%}. {_verdict(summary)}"
         )
     if unarmed := summary.get("unarmed_attackers"):
         every = len(unarmed) == len(summary["attackers"])
@@ -83,6 +84,13 @@ def cautions(summary: Record) -> list[str]:
             "a new node id counts as a newcomer, so the defense lost what it knew of it."
         )
     return said
+
+
+def _verdict(summary: Record) -> str:
+    """Where a class is rare, a model can rank well and still hardly ever name it."""
+    if (auc := summary.get("auc") or 0) < RANKS_WELL or len(summary["classes"]) > 2:
+        return "It has not learned the task."
+    return f"Its scores do rank the classes, with an AUC of {auc:.3f}."
 
 
 def listed(names: Sequence[object]) -> str:

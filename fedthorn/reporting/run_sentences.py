@@ -34,7 +34,7 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
         return f"The run has not finished: it has {rounds}{planned}."
     text = f"With {_who(settings, summary, records)}, {protection(settings)} "
     if summary["accuracy"] is not None:
-        text += f"reached {summary['accuracy']:.1%} accuracy in {rounds}"
+        text += f"reached {summary['accuracy']:.1%} accuracy{_if_imbalanced(summary)} in {rounds}"
     else:
         text += f"ran {rounds}"
         text += ", but no site could evaluate the model" if summary.get("deployed") else ""
@@ -52,6 +52,14 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
         text += _most_rejected(records)
     lost = lost_classes(summary, records)
     return f"{text}. {losing(lost)}" if lost else f"{text}."
+
+
+def _if_imbalanced(summary: Record) -> str:
+    """Accuracy flatters a model where one class is much commoner than the others."""
+    share, balanced, auc = map(summary.get, ("majority_share", "balanced_accuracy", "auc"))
+    if not (share and balanced and auc) or share * len(summary["recalls"]) < 1.2:
+        return ""
+    return f" ({balanced:.1%} balanced, AUC {auc:.3f})"
 
 
 def _who(settings: Record, summary: Record, records: Sequence[Record]) -> str:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from fedthorn.config.schema import Config, listed_names
 from fedthorn.config.site import Site
+from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks.cache import files_in, versions
 from fedthorn.tasks.examples import NewInputs, Shape, Source
@@ -66,7 +67,8 @@ class Tables(Task):
         return _PRESET
 
     def model_name(self, name: str, dataset: str) -> str | None:
-        return name if name in self.models else None
+        is_own = is_plugin(name) and not name.startswith("torchvision.")
+        return name if name in self.models or is_own else None
 
     def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
         if config.train_layers:
@@ -115,7 +117,9 @@ class Tables(Task):
         if config.dataset != self.site_dataset:
             return {"table-schema": str(agreement.widened(_schema(config), claims))}
         if not (schema := agreement.agreed_schema(claims)).columns:
-            raise InputError("Over half of the sites must share a column to learn from. None is.")
+            raise InputError(
+                "No column to learn from is held by over half of the sites. Name them alike."
+            )
         return {"table-schema": str(schema)}
 
     def disagreements(self, config: Config, facts: Mapping[str, Mapping[str, object]]) -> list[str]:
@@ -170,7 +174,7 @@ class Tables(Task):
         return np.zeros((2, *shape), np.float32)
 
     def is_proven(self, config: Config) -> bool:
-        return True
+        return config.model in self.models
 
     def settled(self, config: Config) -> Mapping[str, object]:
         return {"table-schema": str(_schema(config))}

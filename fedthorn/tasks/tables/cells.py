@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError, printable
-from fedthorn.tasks.tables.files import Table
+from fedthorn.tasks.tables.files import Table, is_text
 
 Floats = NDArray[np.float64]
 
@@ -40,6 +40,7 @@ class Cells:
         try:
             if pa.types.is_dictionary(column.type) or pa.types.is_null(column.type):
                 column = column.cast(pa.string())
+            self._is_written = is_text(column) and self.name not in table.typed
             if 2 * len(pc.unique(column[:_SAMPLE])) > _SAMPLE:
                 values, self.of_row = column, np.arange(len(column), dtype=np.int32)
             else:
@@ -65,7 +66,7 @@ class Cells:
             return self._by_decimal_mark()
         dotted = self.values.filter(pc.match_substring(self.values, "."))[:_SAMPLE]
         may_be_thousands = len(dotted) and _matching(dotted, r"[1-9]\d*\.\d{3}\s*$").all()
-        return self._by_decimal_mark() if may_be_thousands and self.table.separator else plain
+        return self._by_decimal_mark() if may_be_thousands and self._is_written else plain
 
     @cached_property
     def looks_like_date(self) -> NDArray[np.bool_]:
@@ -118,8 +119,12 @@ class Cells:
     def _by_decimal_mark(self) -> Floats:
         """1,234 is read as the column's other values suggest, or else as the other columns do."""
         point, comma = _readings(self.words)
-        numbers, doubtful = _settled(point, comma, _proven(point, comma))
-        if doubtful.any() and not any(_proven(point, comma)):
+        own = _proven(point, comma)
+        numbers, doubtful = _settled(point, comma, own)
+        if not self._is_written:
+            doubtful &= _matching(self.words, ",")
+            numbers = np.where(_matching(self.words, ","), numbers, point)
+        if doubtful.any() and not any(own):
             proven = _marks_in(self.table)
             # Semicolons are the separator of countries that write 1.234 for 1234.
             usual = self.table.separator != ";" and not _matching(self.words, ",")[doubtful].any()
@@ -137,7 +142,8 @@ class Cells:
 
 def _words(values: Any) -> Any:
     if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
-        values = pc.utf8_normalize(values, "NFKC")
+        values = _replaced(pc.utf8_normalize(values, "NFKC"), r"[\x{2018}\x{2019}]", "'")
+        values = _replaced(_replaced(values, r"[\x{201c}\x{201d}]", '"'), r"\p{Cf}", "")
     words = pc.utf8_lower(pc.utf8_trim_whitespace(values))
     if pc.any(pc.match_substring_regex(words, r"\s\s|[\t\r\n]")).as_py():
         words = _replaced(words, r"\s+", " ")
@@ -172,7 +178,7 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
     scale = np.where(_matching(texts, "%$"), 100, 1)
     texts = _replaced(texts, r"^\+|\s*%$", "")
     for reading, (mark, group) in zip(readings, (".,", ",."), strict=True):
-        gap = rf"[{group} '\x{{2019}}]"
+        gap = rf"[{group} ']"
         whole = rf"(\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+|[1-9]\d?({gap}\d\d)+{gap}\d{{3}})"
         fits = _matching(texts, rf"^-?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$")
         bare = pc.replace_substring(_replaced(pc.if_else(fits, texts, ""), gap, ""), ",", ".")
@@ -181,12 +187,14 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
 
 
 def _marks_in(table: Table) -> tuple[bool, bool]:
-    """Whether a text file's first rows hold a sure decimal point, and a sure decimal comma."""
-    if not table.separator:
-        return False, False
-    rows = max(10, 100 * _SAMPLE // len(table.columns))
-    chunks = [chunk for column in table.columns for chunk in column[:rows].chunks]
-    return _proven(*_readings(_words(pa.chunked_array(chunks))))
+    """Whether the text in the first rows holds a sure decimal point, and a sure decimal comma."""
+    rows, named = (
+        max(10, 100 * _SAMPLE // len(table.columns)),
+        zip(table.names, table.columns, strict=True),
+    )
+    written = (column for name, column in named if is_text(column) and name not in table.typed)
+    chunks = [chunk for column in written for chunk in column[:rows].cast(pa.string()).chunks]
+    return _proven(*_readings(_words(pa.chunked_array(chunks, pa.string()))))
 
 
 def _proven(first: Floats, second: Floats) -> tuple[bool, bool]:

@@ -1,12 +1,15 @@
 """The models for tables."""
 
 import math
+from collections import OrderedDict
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from fedthorn.errors import InputError, cause
 from fedthorn.tasks.network import Network
+from fedthorn.tasks.own_module import own_module
 from fedthorn.tasks.tables.schema import Schema
 
 HIDDEN = {"mlp": (64, 32), "linear": ()}
@@ -20,7 +23,7 @@ class _OneHot(nn.Module):
     def __init__(self, schema: Schema) -> None:
         super().__init__()
         counts = torch.tensor([len(column.categories) for column in schema.coded], dtype=torch.long)
-        self.numbers = len(schema.scaled)
+        self.columns, self.numbers = len(schema.columns), len(schema.scaled)
         self.width = self.numbers + int(counts.sum())
         self.register_buffer("starts", counts.cumsum(0) - counts + self.numbers - 1, False)
 
@@ -33,16 +36,16 @@ class _OneHot(nn.Module):
 
 
 class _Perceptron(nn.Module):
-    def __init__(self, schema: Schema, hidden: tuple[int, ...], classes: int, dropout: float):
+    def __init__(self, one_hot: _OneHot, hidden: tuple[int, ...], classes: int, dropout: float):
         super().__init__()
-        self.one_hot, self.dropout = _OneHot(schema), dropout
+        self.one_hot, self.dropout = one_hot, dropout
         sizes = (self.one_hot.width, *hidden)
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
         self.output = nn.Linear(sizes[-1], classes)
         # A column has one input set, however many categories it has.
-        bound = 1 / math.sqrt(len(schema.columns))
+        bound = 1 / math.sqrt(one_hot.columns)
         first = next(layer for layer in self.modules() if isinstance(layer, nn.Linear))
-        nn.init.uniform_(first.weight, -bound, bound) if hidden else nn.init.zeros_(first.weight)
+        nn.init.uniform_(first.weight, -bound, bound)
 
     def forward(self, rows: Tensor) -> Tensor:
         values: Tensor = self.one_hot(rows)
@@ -54,10 +57,35 @@ class _Perceptron(nn.Module):
         return logits
 
 
+def _checked(name: str, one_hot: _OneHot, classes: int) -> nn.Module:
+    """The user's own model. This first pass also gives lazy modules their sizes."""
+    try:
+        own = own_module(name, (one_hot.width,), classes).eval()
+        with torch.no_grad():
+            outputs = tuple(own(torch.zeros(2, one_hot.width)).shape)
+    except InputError:
+        raise
+    except Exception as error:  # the user's own code may raise anything
+        raise InputError(
+            f"The model '{name}' does not work on rows of {one_hot.width} numbers: {cause(error)} "
+            "Its factory can take input_shape."
+        ) from error
+    if outputs != (2, classes):
+        raise InputError(
+            f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "
+            "Its factory can take num_classes."
+        )
+    return nn.Sequential(OrderedDict(one_hot=one_hot, own=own))
+
+
 class TableClassifier(Network):
     def __init__(self, name: str, schema: Schema, classes: int, dropout: float) -> None:
-        self.module = _Perceptron(schema, HIDDEN[name], classes, dropout)
-        self.prediction_batch = max(16, min(4096, 4_000_000 // self.module.one_hot.width))
+        one_hot = _OneHot(schema)
+        self.prediction_batch = max(16, min(4096, 4_000_000 // one_hot.width))
+        if name in HIDDEN:
+            self.module = _Perceptron(one_hot, HIDDEN[name], classes, dropout)
+        else:
+            self.module = _checked(name, one_hot, classes)
 
     def logits(self, inputs: Tensor) -> Tensor:
         logits: Tensor = self.module(inputs)

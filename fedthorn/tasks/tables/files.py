@@ -5,7 +5,6 @@ import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TextIO
@@ -34,7 +33,8 @@ class Table:
 
     Attributes:
         places: Each row's number in its file, counted in `unit`, for messages.
-        separator: What parts the cells of a text file. Other formats know their numbers.
+        separator: What parts the cells, in a file of text.
+        typed: The columns of text that were numbers in part, so that a point is a decimal one.
     """
 
     where: str
@@ -43,6 +43,7 @@ class Table:
     places: NDArray[np.int64]
     unit: str = "row"
     separator: str = ""
+    typed: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -102,17 +103,19 @@ def read_table(
 
 def table_of(where: str, columns: Mapping[Any, Any]) -> Table:
     """From columns in memory, such as a DataFrame's."""
-    names, arrays = [], []
+    names, arrays, typed = [], [], set()
     for name, values in columns.items():
         try:
             array = pa.array(values, from_pandas=True)
         except (pa.ArrowException, TypeError, OverflowError):  # its values are of several types
             array = pa.array([_text(value) for value in values], pa.string())
+            typed |= {str(name)} if _has_fraction(values) else set()
         names.append(str(name))
         arrays.append(array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array]))
     if len(lengths := set(map(len, arrays))) > 1:
         raise InputError(f"{where} has columns of different lengths.")
-    return Table(where, tuple(names), tuple(arrays), np.arange(max(lengths, default=0)) + 1)
+    places = np.arange(max(lengths, default=0)) + 1
+    return Table(where, tuple(names), tuple(arrays), places, typed=frozenset(typed))
 
 
 def _check_size(where: str, rows: int, columns: int) -> None:
@@ -132,18 +135,18 @@ def _rows_where(table: Table, test: Callable[[Any, str], Any]) -> NDArray[Any]:
     return rows
 
 
-def _is_text(column: Any) -> bool:
+def is_text(column: Any) -> bool:
     return bool(column.type in (pa.string(), pa.large_string()))
 
 
 def _is_empty(column: Any, name: str) -> Any:
-    if _is_text(column):
+    if is_text(column):
         return pc.equal(pc.utf8_trim_whitespace(column.fill_null("")), "")
     return pc.is_null(column, nan_is_null=True)
 
 
 def _is_name(column: Any, name: str) -> Any:
-    if not _is_text(column):
+    if not is_text(column):
         return pa.chunked_array([np.zeros(len(column), bool)])
     starts = pc.utf8_slice_codeunits(column, 0, len(name) + 20)
     first = pc.starts_with(pc.utf8_ltrim(starts, " \ufeff"), name.strip()[:1], ignore_case=True)
@@ -156,18 +159,27 @@ def _text(value: object) -> str | None:
     return None if value is None or value != value else str(value)
 
 
-def _gathered(where: str, names: Sequence[str], records: Iterator[Record], **facts: str) -> Table:
+def _has_fraction(values: Iterable[object]) -> bool:
+    return any(isinstance(value, float) and value % 1 > 0 for value in values)
+
+
+def _gathered(
+    where: str, names: Sequence[str], records: Iterator[Record], unit: str, separator: str = ""
+) -> Table:
     """Arrow takes a few rows at a time, since Python's strings need many times the memory."""
     chunks: list[list[Any]] = [[] for _ in names]
-    places, count = [np.arange(0)], 0
+    places, count, typed = [np.arange(0)], 0, set()
     while block := list(islice(records, max(1, _CELLS_AT_ONCE // max(1, len(names))))):
         numbers, rows = zip(*block, strict=True)
         _check_size(where, count := count + len(rows), len(names))
         places.append(np.array(numbers))
-        for chunk, cells in zip(chunks, zip(*rows, strict=True), strict=True):
-            chunk.append(pa.array(cells, pa.string()))
+        for name, chunk, cells in zip(names, chunks, zip(*rows, strict=True), strict=True):
+            if not separator and _has_fraction(cells):
+                typed.add(name)
+            chunk.append(pa.array(cells if separator else list(map(_text, cells)), pa.string()))
     columns = tuple(pa.chunked_array(chunk, pa.string()) for chunk in chunks)
-    return Table(where, tuple(names), columns, np.concatenate(places), **facts)
+    rows_at = np.concatenate(places)
+    return Table(where, tuple(names), columns, rows_at, unit, separator, frozenset(typed))
 
 
 def _parquet(path: Path, choose: Choice) -> Table:
@@ -186,17 +198,17 @@ def _excel(path: Path, choose: Choice, expected: Sequence[str]) -> Table:
         line, sheet, header = headers.sheet_header(path, book, expected)
         chosen = choose(header)
         records = (
-            (number, [_text(cells[at]) if at < len(cells) else None for at in chosen])
+            (number, [cells[at] if at < len(cells) else None for at in chosen])
             for number, cells in islice(enumerate(book[sheet].values, 1), line, None)
         )
-        return _gathered(str(path), [header[at] for at in chosen], records)
+        return _gathered(str(path), [header[at] for at in chosen], records, "row")
 
 
 def _json(path: Path, choose: Choice, required: Mapping[str, str]) -> Table:
     """A record may leave out a column that is not `required`."""
 
-    def cell(number: int, name: str, value: object) -> str | None:
-        if not isinstance(value, str | int | float | Decimal | None):
+    def cell(number: int, name: str, value: object) -> object:
+        if not isinstance(value, str | int | float | None):
             if required:
                 kind = type(value).__name__
                 raise InputError(f"{path}, line {number}: the {name} is a {kind}, not one value.")
@@ -205,7 +217,7 @@ def _json(path: Path, choose: Choice, required: Mapping[str, str]) -> Table:
             str(value).encode()
         except UnicodeEncodeError:
             raise InputError(f"{path}, line {number} holds half of a Unicode character.") from None
-        return _text(value)
+        return value
 
     def records(file: TextIO, names: Sequence[str]) -> Iterator[Record]:
         keys = [column_key(name) for name in names]

@@ -26,7 +26,7 @@ from fedthorn.tasks.tables.schema import Column, Inputs, Schema
 from fedthorn.tasks.tables.summary import FEWEST_ROWS, summarised
 
 # Raise it whenever the same file would be encoded in another way.
-_READING = 1
+_READING = 2
 MAX_GROUPS = 10_000
 # A row that comes more often is a common case, and no copy.
 MOST_COPIES = 10
@@ -89,18 +89,17 @@ def _describe(origin: Origin, state: tuple[object, ...]) -> tuple[tuple[str, ...
 @lru_cache(maxsize=3)
 def _load(origin: Origin, state: tuple[object, ...]) -> tuple[Source, Schema]:
     made = cache(lambda: _prepared(origin))
-    parts = ("about", "inputs", "labels", "groups", "originals")
-    about, inputs, numbers, groups, originals = (
-        np.asarray(cached([*state, part], lambda part=part: made()[part], shelf="tables"))  # type: ignore[misc]
-        for part in parts
-    )
-    told = json.loads(about.tobytes())
+
+    def stored(part: str) -> NDArray[Any]:
+        return np.asarray(cached([*state, part], lambda: made()[part], shelf="tables"))
+
+    told = json.loads(stored("about").tobytes())
     source = Source(
-        inputs,
-        numbers,
+        stored("inputs"),
+        stored("labels"),
         tuple(told["classes"]),
-        groups=Groups(groups, tuple(told["groups"])) if origin.group else None,
-        originals=originals,
+        groups=Groups(stored("groups"), tuple(told["groups"])) if origin.group else None,
+        originals=stored("originals"),
         notes=tuple(told["notes"]),
     )
     return source, Schema.parse(told["schema"])
@@ -109,11 +108,7 @@ def _load(origin: Origin, state: tuple[object, ...]) -> tuple[Source, Schema]:
 def _prepared(origin: Origin) -> dict[str, NDArray[Any]]:
     table, notes = _labelled(origin)
     numbers, classes = _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)
-    if not origin.at_site and len(classes) > max(20, len(table) / 2):
-        raise InputError(
-            f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
-            "Is label-column right? It must hold classes, not measurements."
-        )
+    notes += [] if origin.at_site else _rare_labels(table, numbers, classes)
     groups, names = np.zeros(len(table), np.int64), tuple[str, ...]()
     if origin.group:
         if (unnamed := _is_unknown(cells := Cells(table, 1), ("",))).any():
@@ -127,7 +122,7 @@ def _prepared(origin: Origin) -> dict[str, NDArray[Any]]:
         used = {column.key for column in schema.columns}
         if unused := [cells.name for key, cells in features.items() if key not in used]:
             notes.append(
-                "Left out, as ids, free text or columns with hardly any different values: "
+                "Columns left out as ids, free text, empty or constant: "
                 f"{printable(', '.join(unused), 600)}."
             )
     inputs = _inputs(origin, table, schema, features)
@@ -161,6 +156,25 @@ def _labelled(origin: Origin) -> tuple[Table, list[str]]:
         for row in unlabelled[:1]
     ]
     return table.without(unlabelled), notes
+
+
+def _rare_labels(table: Table, numbers: NDArray[np.int64], classes: Sequence[str]) -> list[str]:
+    """They are kept, unless they look like a mistake."""
+    if len(classes) > max(20, len(table) / 2):
+        raise InputError(
+            f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
+            "Is label-column right? It must hold classes, not measurements."
+        )
+    rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST_ROWS)]
+    for label in rare:
+        if (bare := label.strip(".,;:!'\"")) != label and bare in classes:
+            place = table.place(int(np.argmax(numbers == classes.index(label))))
+            raise InputError(
+                f"{table.where}, {place} has the label '{printable(label)}', and other rows have "
+                f"'{printable(bare)}'. Write one class in one way."
+            )
+    told = f"Labels with under {FEWEST_ROWS} rows, too few to learn: {printable(', '.join(rare))}."
+    return [told] if rare else []
 
 
 def _embedded(origin: Origin) -> Table:

@@ -19,18 +19,23 @@ MAX_LENGTH = 200
 # So few whole numbers may well be codes, so each also gets an input of its own.
 FEW_VALUES = 20
 _ENOUGH_TO_JUDGE = 20
+# Names of columns whose values stand for one row or one person, and of those that hold codes.
 _ID_NAME = re.compile(
-    r"(.* )?(id|uuid|guid|mrn|ssn|identifier|zip|postcode|code)|id .*|unnamed: \d+|index"
-    r"|(row|record|case|patient|customer|account|subject|sample|serial) ?(id|no\.?|nr\.?|number|#)"
+    r"id|(.* )?(uuid|guid|mrn|ssn)|unnamed: \d+|index"
+    r"|(row|record|case|patient|person|customer|account|subject|sample|user) ?(id|no|nr|number|#)"
 )
+_CODE_NAME = re.compile(r"(.* )?(id|identifier|zip|zipcode|postcode|code)|id .*")
 
 
 def summarised(cells: Cells, *, as_categories: bool = False) -> Column:
     name = cells.name.strip()
-    # An identifier is a code even if it is written in digits.
-    words = column_key(re.sub("(?<=[a-z])(?=I[Dd]$)", " ", name))
-    if as_categories or _ID_NAME.fullmatch(words):
-        return _categorical(name, cells, judged=not as_categories)
+    words = column_key(re.sub("(?<=[a-z])(?=I[Dd]$)", " ", name)).rstrip(".")
+    if as_categories:
+        return _categorical(name, cells, judged=False)
+    if _ID_NAME.fullmatch(words):
+        return Column(name, "unused")
+    if _CODE_NAME.fullmatch(words):
+        return _categorical(name, cells)
     rows = np.bincount(cells.of_row, minlength=len(cells.values))
     is_word, is_number = cells.is_word(cells.numbers), ~np.isnan(cells.numbers)
     worded, numbered = rows[is_word].sum(), rows[is_number].sum()
@@ -60,8 +65,8 @@ def _categorical(name: str, cells: Cells, *, judged: bool = True) -> Column:
     present = counts[pc.not_equal(values, "").to_numpy(zero_copy_only=False)]
     if present.sum() < FEWEST_ROWS:
         return Column(name, "empty")
-    is_rare = 2 * present[present < FEWEST_ROWS].sum() > present.sum()
-    if judged and is_rare and len(present) >= _ENOUGH_TO_JUDGE:
+    covered = np.sort(present[present >= FEWEST_ROWS])[-MAX_CATEGORIES:].sum()
+    if judged and 2 * covered < present.sum() and len(present) >= _ENOUGH_TO_JUDGE:
         return Column(name, "unused")
     return Column(name, "category", _commonest(values, counts))
 

@@ -11,8 +11,9 @@ from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.simulation import simulator
-from fedthorn.reporting.comparison import COLUMNS, Comparison, check_usable, write_index
+from fedthorn.reporting.comparison import Comparison, check_usable, write_index
 from fedthorn.reporting.gauntlet import GAUNTLET
+from fedthorn.reporting.ranking import Ranking
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
 
 
@@ -25,12 +26,17 @@ def compare_all(arguments: Sequence[str], out: Path | None) -> None:
 
     report = write_report(out)
     comparison = Comparison.load(out)
-    table = Table(*comparison.keys, *COLUMNS.values(), box=None)
+    table = Table(*comparison.keys, *comparison.columns.values(), box=None)
     for group in comparison.groups:
         values = (printable(group.settings[key]) for key in comparison.keys)
-        table.add_row(*values, *map(group.shown, COLUMNS))
+        table.add_row(*values, *map(group.shown, comparison.columns))
     console.print("", table, "", soft_wrap=False)
     console.print(" ".join(comparison_headline(comparison)), soft_wrap=False)
+    if len(comparison.scenarios) > 1 and (ranking := Ranking.of(comparison)).columns:
+        table = Table(*ranking.headings, box=None)
+        for row in ranking.rows:
+            table.add_row(*map(printable, ranking.shown(row)))
+        console.print("", table, "", " ".join(ranking.notes()), soft_wrap=False)
     console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
     check_completed(comparison)
 

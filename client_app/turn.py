@@ -9,10 +9,10 @@ import torch
 
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import AttackContext, Memory
+from fedthorn.attacks.bench import Bench
 from fedthorn.attacks.roles import at_work, attendance, claimed_sizes, insiders, is_control
 from fedthorn.attacks.scenarios import scenario_of
 from fedthorn.attacks.triggers.learned import LearnedTrigger
-from fedthorn.attacks.workbench import Workbench
 from fedthorn.client_app.duties import Duty, forget, in_turn, strategy_duties
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.numerics.arrays import Vector
@@ -144,13 +144,13 @@ class _Coalition:
     def _delta(self, result: Result) -> Vector:
         return self.layout.flatten(result.arrays) - self.layout.flatten(self.base)
 
-    def _bench(self, client: int, memory: Memory) -> Workbench:
+    def _bench(self, client: int, memory: Memory) -> Bench:
         def train(examples: Examples, start: Model, hooks: Hooks | None) -> Model:
             size, epochs = self.sizes[client], self.config.local_epochs
             work = _Work(client, examples, size, epochs, attack=hooks or Hooks())
             return _train(self.learner, self.data, self.number, start, work).arrays
 
-        return Workbench(
+        return Bench(
             learner=self.learner,
             model=self.base,
             examples=lambda rank: self.data.share(self.members[rank]),

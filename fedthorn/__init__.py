@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fedthorn.attacks.attack import AttackContext as AttackContext
     from fedthorn.attacks.attack import Scenario as Scenario
     from fedthorn.attacks.backdoor import Backdoor as Backdoor
+    from fedthorn.attacks.triggers.learned import LearnedTrigger as LearnedTrigger
     from fedthorn.attacks.triggers.trigger import Trigger as Trigger
     from fedthorn.detectors.gate import AnomalyGate as AnomalyGate
     from fedthorn.detectors.storage import load_detector as load_detector
@@ -47,6 +48,7 @@ _HOMES = {
     "Examples": "tasks.examples",
     "FedDLAD": "strategies.flower.robust",
     "InputError": "errors",
+    "LearnedTrigger": "attacks.triggers.learned",
     "Outcome": "strategies.core.defense",
     "Reference": "tasks.reference",
     "RobustStrategy": "strategies.flower.robust",

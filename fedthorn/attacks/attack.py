@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedthorn.attacks.bench import Bench
 from fedthorn.attacks.triggers.marks import Square
 from fedthorn.attacks.triggers.trigger import Trigger
-from fedthorn.attacks.workbench import Workbench
 from fedthorn.config.specs import Count
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Layout
@@ -96,7 +96,7 @@ class AttackContext:
     attendance: Attendance
     layout: Layout
     forget: Callable[[float], None]
-    bench: Workbench
+    bench: Bench
     _memo: dict[str, Any] = field(default_factory=dict)
 
     def honest_updates(self) -> Matrix:

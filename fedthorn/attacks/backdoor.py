@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.attacks.attack import Attack, AttackContext, Scenario
-from fedthorn.attacks.workbench import pooled
+from fedthorn.attacks.bench import pooled
 from fedthorn.tasks.examples import Examples, Rows
 
 

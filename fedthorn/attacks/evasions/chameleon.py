@@ -6,7 +6,7 @@ import numpy as np
 
 from fedthorn.attacks.attack import AttackContext, Scenario
 from fedthorn.attacks.backdoor import CraftedBackdoor
-from fedthorn.attacks.workbench import last_layers
+from fedthorn.attacks.bench import last_layers
 from fedthorn.config.specs import Count, Positive
 from fedthorn.strategies.numerics.arrays import Vector
 

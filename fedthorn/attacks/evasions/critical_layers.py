@@ -38,6 +38,8 @@ class CriticalLayers(CraftedBackdoor):
 
         def success(copied: Collection[str]) -> float:
             bench.learner.load({**clean, **{name: poisoned[name] for name in copied}})
+            if not bench.learner.network.classifies:
+                return float(bench.learner.credit(triggered).mean())
             chances = softmax(bench.learner.logits(triggered), axis=1)
             return float(chances[:, ctx.scenario.target_class].mean())
 

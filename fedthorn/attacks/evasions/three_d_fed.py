@@ -5,8 +5,8 @@ import numpy as np
 
 from fedthorn.attacks.attack import AttackContext, Memory, Scenario
 from fedthorn.attacks.backdoor import CraftedBackdoor
+from fedthorn.attacks.bench import joined, last_layers, pooled
 from fedthorn.attacks.parameters import paired
-from fedthorn.attacks.workbench import joined, last_layers, pooled
 from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import ratio

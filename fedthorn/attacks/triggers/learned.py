@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedthorn.attacks.bench import pooled
 from fedthorn.attacks.triggers.trigger import Trigger
-from fedthorn.attacks.workbench import pooled
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Workbench:
+class Bench:
     """For the hooks `remember`, `learn` and `forge`. In the others, `learner` is busy training.
 
     Attributes:
@@ -57,6 +57,8 @@ def pooled(
 def last_layers(learner: "Learner", classes: int) -> tuple[Layer, Layer]:
     """The trained layer before the one that scores the classes, and that one."""
     layout, layers = learner.layout, Layer.all_in(learner.layout)
+    if not learner.network.classifies:
+        raise InputError("it works on the layer that scores classes, and this model has none")
     for at in reversed(range(1, len(layers))):
         if layers[at].outputs == classes and len(layout.parameters[layers[at].weight]) == 2:
             return layers[at - 1], layers[at]

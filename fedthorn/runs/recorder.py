@@ -26,6 +26,7 @@ class Recorder:
     Attributes:
         checkpoint: Where to go on from, until `start`. None means from the beginning.
         records: One for each finished round.
+        samples: Triggered inputs for the report. A learned trigger's change as the run goes on.
         facts: What the summary holds beside the figures. Changes are written with the next round.
     """
 
@@ -37,7 +38,8 @@ class Recorder:
         self.facts["versions"] = dict(_versions())
         self.clients_history = History.within(folder.private)
         self._checksums: dict[str, str] = {}
-        self._samples: Sequence[Record] = ()
+        self.samples: Sequence[Record] = ()
+        self._stored_samples = self.samples
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
         self._board = TensorBoard(folder.path / "tensorboard") if tensorboard else None
 
@@ -45,18 +47,11 @@ class Recorder:
         """Put the folder in step with the checkpoint, whose whole `model` this is."""
         self.folder.rewind(self.records, self._summary())
         self.clients_history.rewind(len(self.records))
-        self.show(samples)
+        self.samples = samples
         if self._board:
             self._board.restart(self.records)
         self.checkpoint = None  # it is as large as the model, and then some
         self._publish(model)
-
-    def show(self, samples: Sequence[Record]) -> None:
-        """Store triggered inputs for the report. A learned trigger's change in every round."""
-        if samples and samples is not self._samples:
-            self._samples = samples
-            write_text(self.folder.path / SAMPLES, json.dumps(samples))
-            self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
 
     def remember(self, span: Span | None, budget: float) -> None:
         """Add a round to the history. Call it before `add`, since resuming drops later rounds."""
@@ -87,6 +82,10 @@ class Recorder:
         self.folder.write_summary(self._summary(), status)
 
     def _publish(self, model: Arrays) -> None:
+        if self.samples and self.samples is not self._stored_samples:
+            write_text(self.folder.path / SAMPLES, json.dumps(self.samples))
+            self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
+            self._stored_samples = self.samples
         with replacing(self.folder.path / MODEL) as scratch:
             save_file(contiguous(model), scratch, {"format": "pt"})
             self._checksums[MODEL] = file_checksum(scratch)

@@ -100,7 +100,7 @@ class Loop(ABC):
         parts = {"model": model, **self.strategy.snapshot(), **self.parts()}
         recorder.facts |= self.facts()
         checkpoint = Checkpoint(record["round"], parts, self.memory())
-        recorder.show(self.samples)
+        recorder.samples = self.samples
         if self._witness:
             recorder.remember(self._witness.take(record["round"]), self._witness.budget)
         recorder.add(record, checkpoint, self.published(model))

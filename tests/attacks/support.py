@@ -23,7 +23,7 @@ def sent(attack, **changes):
     """The coalition's updates in round 1, by rank."""
     settings = config(attack=attack, **SETTING | changes)
     learner = make_learner(settings, prepare(settings))
-    members = coalition(config(attack="cba", **SETTING))
+    members = coalition(config(attack="cba", **SETTING | changes))
     models = [take_turn(prepare(settings), member, 1, learner.initial).arrays for member in members]
     return np.array([learner.layout.flatten(m) for m in models]) - learner.layout.flatten(
         learner.initial

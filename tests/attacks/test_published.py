@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import kstest
 
 from fedthorn import InputError
-from fedthorn.attacks import make_attack
+from fedthorn.attacks import ATTACKS, make_attack
 from fedthorn.attacks.evasions.chameleon import contrastive_loss
 from fedthorn.attacks.evasions.critical_layers import critical
 from fedthorn.attacks.evasions.three_d_fed import decoys_wanted
@@ -169,3 +169,11 @@ def test_3dfed_adds_a_decoy_when_nobody_gets_through(arrived, decoys):
 def test_a_model_of_one_layer_is_refused_before_the_run(attack):
     with pytest.raises(InputError, match=r"does not fit the model .* a trained layer before"):
         preflight(config(attack=attack, model=f"{linear.__module__}:linear"))
+
+
+@pytest.mark.parametrize("attack", [name for name in ATTACKS if name != "none"])
+def test_every_attack_changes_what_is_sent_on_a_table(attack):
+    table = {"dataset": "wine", "clients": 4, "malicious_fraction": 0.75, "source_class": "all"}
+    ours, theirs = (sent(name, **table)[0] for name in (f"{attack}(start=1)", "none"))
+    assert np.isfinite(ours).all()
+    assert (ours != theirs).any()

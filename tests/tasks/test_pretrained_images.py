@@ -200,7 +200,7 @@ def test_frozen_layers_keep_their_statistics_and_stay_at_home(model, layers, tra
         ({"model": "torchvision.models:resnet18(weights=v9)"}, "Choose from: imagenet1k_v1"),
         ({"model": "torchvision.models:resnet18(load=false)"}, "option 'load'"),
         ({"model": "torchvision.models:resnet17(weights=default)"}, "Did you mean 'resnet1"),
-        ({"lora": 4}, "do not apply to image models"),
+        ({"dropout": 0.1}, "does not apply to image models"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(settings, message):

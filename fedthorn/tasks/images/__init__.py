@@ -103,8 +103,8 @@ class Images(Task):
         return torchvision_name(name)
 
     def derived(self, config: Config, given: Mapping[str, object]) -> Mapping[str, object]:
-        if config.dropout or config.lora:
-            raise InputError("dropout and lora do not apply to image models. Leave them out.")
+        if config.dropout:
+            raise InputError("dropout does not apply to image models. Leave it out.")
         if config.image_channels == 2:
             raise InputError("image-channels must be 1 for grey or 3 for colour.")
         suited: dict[str, object] = {}

@@ -107,7 +107,10 @@ def test_sites_that_differ_are_named_with_the_column(tmp_path):
     }
     folder = run(tmp_path, Sites(sites(tmp_path, frames)), **QUICK)
     reasons = {c["client"]: c["reason"] for c in folder.records()[0]["clients"]}
-    assert [site for site, status in statuses(folder)[0].items() if status == "no-reply"] == ["b", "d"]
+    assert [site for site, status in statuses(folder)[0].items() if status == "no-reply"] == [
+        "b",
+        "d",
+    ]
     assert "'weight' is spelled in another way" in reasons["b"]
     assert "'blood_pressure' has a value that is no clear number" in reasons["d"]
     assert "high" not in reasons["d"]

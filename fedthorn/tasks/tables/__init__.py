@@ -37,7 +37,13 @@ _MODELS = {
     "mlp": "For tables: two hidden layers, of 64 and 32 units",
     "linear": "For tables: logistic regression",
 }
-_PRESET = {"model": "mlp", "clients": 10, "partition": "iid", "batch-size": 32, "local-epochs": 1}
+_PRESET = {
+    "model": "mlp",
+    "clients": 10,
+    "partition": "iid",
+    "batch-size": 32,
+    "learning-rate": 0.05,
+}
 _ROWS_AT_ONCE = 65_536
 
 _parsed = lru_cache(maxsize=2)(Schema.parse)

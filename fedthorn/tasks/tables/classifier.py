@@ -13,6 +13,8 @@ from fedthorn.tasks.own_module import own_module
 from fedthorn.tasks.tables.schema import Schema
 
 HIDDEN = {"mlp": (64, 32), "linear": ()}
+# The inputs of more columns than this are scaled down, so that one learning rate suits any table.
+_WIDE = 32
 
 
 class _OneHot(nn.Module):
@@ -40,15 +42,19 @@ class _Perceptron(nn.Module):
         super().__init__()
         self.one_hot, self.dropout = one_hot, dropout
         sizes = (self.one_hot.width, *hidden)
-        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
+        layers = [nn.Linear(*pair) for pair in pairwise(sizes)]
+        self.hidden = nn.ModuleList(layers)
         self.output = nn.Linear(sizes[-1], classes)
-        # A column has one input set, however many categories it has.
-        bound = 1 / math.sqrt(one_hot.columns)
-        first = next(layer for layer in self.modules() if isinstance(layer, nn.Linear))
-        nn.init.uniform_(first.weight, -bound, bound)
+        self.damping = min(1.0, math.sqrt(_WIDE / one_hot.columns))
+        # He's scale. A column sets one input, however many categories it has.
+        fans = (min(one_hot.columns, _WIDE), *hidden)
+        for layer, fan in zip(layers, fans, strict=False):
+            nn.init.uniform_(layer.weight, -math.sqrt(6 / fan), math.sqrt(6 / fan))
 
     def forward(self, rows: Tensor) -> Tensor:
         values: Tensor = self.one_hot(rows)
+        if self.damping < 1:
+            values = values * self.damping
         for layer in self.hidden:
             values = layer(values).relu()
             if self.dropout:

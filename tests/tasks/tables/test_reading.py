@@ -172,8 +172,12 @@ def test_codes_and_remarks_become_categories(tmp_path):
         crp=["<5"] * 10 + [f"{5 + n / 4}" for n in range(140)],
     )
     frame["icd"] = frame.icd % 25 * 11
-    _, columns = loaded(saved(tmp_path / "a.csv", frame), category_columns="icd", drop_columns="age+cost")
-    assert [(columns[k].kind, len(columns[k].categories)) for k in ("zip", "unit", "icd", "crp")] == [
+    _, columns = loaded(
+        saved(tmp_path / "a.csv", frame), category_columns="icd", drop_columns="age+cost"
+    )
+    assert [
+        (columns[k].kind, len(columns[k].categories)) for k in ("zip", "unit", "icd", "crp")
+    ] == [
         ("category", 3),
         ("category", 2),
         ("category", 25),

@@ -40,14 +40,18 @@ def test_each_hospital_is_a_client_and_no_feature(table):
     for client, name in enumerate(data.groups.names):
         own = FRAME[FRAME.hospital.str.lower() == name]
         rows = map(schema.describe, data.share(client).inputs[:20])
-        assert {(int(r["age"]), float(r["weight"])) for r in rows} <= {*zip(own.age, own.weight, strict=True)}
+        assert {(int(r["age"]), float(r["weight"])) for r in rows} <= {
+            *zip(own.age, own.weight, strict=True)
+        }
 
 
 def test_auc_and_balanced_accuracy_are_scikit_learns(run):
     data, summary = prepare(run.config()), run.summary()
     logits = SavedModel.open(run.path).build().learner().logits(data.test).astype(float)
     chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
-    assert summary["auc"] == pytest.approx(roc_auc_score(data.test.labels, chances, multi_class="ovr"))
+    assert summary["auc"] == pytest.approx(
+        roc_auc_score(data.test.labels, chances, multi_class="ovr")
+    )
     assert summary["balanced_accuracy"] == pytest.approx(
         balanced_accuracy_score(data.test.labels, logits.argmax(axis=1))
     )
@@ -86,7 +90,14 @@ def test_the_exported_program_prepares_rows_without_fedthorn(tmp_path, run, monk
 def test_init_keeps_the_meaning_of_every_input(tmp_path, run):
     fewer = pandas.concat([FRAME[FRAME.ward == "surgery"], FRAME[FRAME.outcome == "transferred"]])
     settings = {"dataset": str(saved(tmp_path / "a.csv", fewer)), "label_column": "outcome"}
-    again = run_here(tmp_path / "run", init=str(run.path), rounds=1, learning_rate=1e-9, **settings, **BY_HOSPITAL)
+    again = run_here(
+        tmp_path / "run",
+        init=str(run.path),
+        rounds=1,
+        learning_rate=1e-9,
+        **settings,
+        **BY_HOSPITAL,
+    )
     assert list(load_model(again.path).predict(NEW)) == list(load_model(run.path).predict(NEW))
 
 

@@ -45,7 +45,7 @@ def many_clients(data_dir: Path | None) -> None:
         log = Path(out, "rounds.jsonl")
         while run.poll() is None:
             number = 1 + (log.read_text().count("\n") if log.exists() else 0)
-            peaks[number] = max(peaks.get(number, 0), _family_megabytes(run))
+            peaks[number] = max(peaks.get(number, 0), family_megabytes(run))
             time.sleep(0.5)
         if run.returncode:
             raise SystemExit("The run of 500 clients failed.")
@@ -58,7 +58,7 @@ def many_clients(data_dir: Path | None) -> None:
     )
 
 
-def _family_megabytes(parent: psutil.Process) -> float:
+def family_megabytes(parent: psutil.Process) -> float:
     total = 0
     with suppress(psutil.Error):
         for process in [parent, *parent.children(recursive=True)]:

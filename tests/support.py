@@ -91,7 +91,8 @@ def one_round(strategy, base, answers, number=1):
 
 
 def config(**settings):
-    return resolve({key.replace("_", "-"): value for key, value in settings.items()})
+    given = {key: str(v) if isinstance(v, Path) else v for key, v in settings.items()}
+    return resolve({key.replace("_", "-"): value for key, value in given.items()})
 
 
 def untouched(client, round_, content):

@@ -136,8 +136,8 @@ class RunFolder:
     def check_file(self, name: str) -> None:
         """Refuse the model or the samples unless they are what the run wrote."""
         summary = self.summary()
-        if name == MODEL and self.checkpoints.file(summary["rounds"] + 1).exists():
-            return  # stopped between the model and the summary of that round
+        if self.checkpoints.file(summary["rounds"] + 1).exists():
+            return  # stopped between this file and the summary of that round
         written = summary["checksums"].get(name)
         with reading(self.path / name):
             if written and written != file_checksum(self.path / name):

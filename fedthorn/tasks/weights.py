@@ -36,6 +36,8 @@ def load(module: nn.Module, path: Path, model: str, optional: Collection[str] = 
                         f"{tuple(own.shape)} in the model. The number of classes and the size of "
                         "the inputs must be the same."
                     )
+                if isinstance(own, nn.Parameter) and not _is_finite(tensor):
+                    raise InputError(f"In {path}, '{name}' holds numbers that are not finite.")
                 if name in optional and not torch.equal(own.cpu(), tensor.to(own.dtype)):
                     changed.append(name)
                 own.copy_(tensor)
@@ -45,6 +47,10 @@ def load(module: nn.Module, path: Path, model: str, optional: Collection[str] = 
             ".bin) could run code, so save them with safetensors.torch.save_model."
         ) from None
     return changed
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return bool(tensor.sum(dtype=torch.float32).isfinite())  # one pass, and no copy
 
 
 def _own_names(stored: Collection[str], own: Collection[str]) -> dict[str, str]:

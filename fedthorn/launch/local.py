@@ -46,15 +46,15 @@ class Batch:
 
 
 @contextmanager
-def local_engine() -> Iterator[Runner]:
-    """The engine begins its imports at once. The runner can be used one time."""
-    with _Host.started() as first:
+def local_engine(modules: Sequence[str] = ()) -> Iterator[Runner]:
+    """The engine begins its imports, `modules` too, at once. The runner can be used one time."""
+    with _Host.started(modules) as first:
 
         def run(folders: Sequence[RunFolder], log: Path, watch: Watch) -> None:
             waiting = list(folders)
             first.work_through(waiting, log, watch)
             while waiting:
-                with _Host.started() as host:
+                with _Host.started(modules) as host:
                     host.work_through(waiting, log, watch)
 
         yield run
@@ -67,9 +67,10 @@ class _Host:
 
     @classmethod
     @contextmanager
-    def started(cls) -> Iterator["_Host"]:
+    def started(cls, modules: Sequence[str]) -> Iterator["_Host"]:
         scratch = scratch_folder()
-        early, final = Batch(_slow_imports()).write(scratch / "early.json"), scratch / "batch.json"
+        early = Batch([*modules, *_slow_imports()]).write(scratch / "early.json")
+        final = scratch / "batch.json"
         command: list[str | Path] = [sys.executable, "-P", "-m", _HOST_MODULE, early, final]
         variables = _VARIABLES | {"PYTHONPATH": _import_path()}
         with (

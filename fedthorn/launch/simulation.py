@@ -9,6 +9,7 @@ from fedthorn.config.schema import Config
 from fedthorn.launch.local import local_engine
 from fedthorn.launch.watching import Runner, Watch
 from fedthorn.runs.folder import RunFolder
+from fedthorn.tasks.catalog import task_of
 
 
 def engine_of(config: Config) -> str:
@@ -21,7 +22,9 @@ def engine_of(config: Config) -> str:
 def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
     """A runner for one batch. Enter this before the slow checks: the engine starts meanwhile."""
     with ExitStack() as stack:
-        early = stack.enter_context(local_engine()) if "local" in map(engine_of, configs) else None
+        local = [config for config in configs if engine_of(config) == "local"]
+        modules = sorted({name for config in local for name in task_of(config).imports(config)})
+        early = stack.enter_context(local_engine(modules)) if local else None
 
         def run(folders: Sequence[RunFolder], log: Path, watch: Watch) -> None:
             engines = {folder: engine_of(folder.config()) for folder in folders}

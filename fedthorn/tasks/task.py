@@ -76,6 +76,10 @@ class Task(ABC):
         `learning-rate`, whichever the user chose.
         """
 
+    def imports(self, config: Config) -> Sequence[str]:
+        """Slow modules that the server and all workers need, to import once before they fork."""
+        return ()
+
     def worker_memory(self, config: Config) -> int:
         return self.worker_bytes
 

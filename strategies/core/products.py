@@ -193,12 +193,13 @@ class _ProbeOfProducts:
         return replace(self, probe=self._bench.on_noise(count, seed, labels))
 
     def trained(self, model: Model, training: Training) -> tuple[Model, Vector]:
-        """A product is trained through its factors."""
+        """A product is trained through factors of our choosing, since they set the pace."""
         adapters = self.products.adapters
         factors = {one.name: (one.down, one.up) for one in adapters}
         names = [own for name in training.parameters for own in factors.get(name, [name])]
         arrays, losses = self._bench.trained(
-            self._factored(model), replace(training, parameters=names)
+            self.products.factored(model, self.products.replies.ids),
+            replace(training, parameters=names),
         )
         return self.products.of_other(arrays), losses
 

@@ -4,22 +4,17 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping as Private
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from fedthorn import AnomalyGate, Defended, Thorn, aggregate
+from fedthorn import AnomalyGate, Defended, Reference, Thorn, aggregate
 from fedthorn.strategies.core import folding
-from tests.strategies.rules import ON_ARRAYS
+from tests.strategies.rules import ON_ARRAYS, RUN_THE_MODEL
 from tests.support import assert_same_model, content, one_round
 
 RANK = 3
-LAYERS = {
-    f"base_model.model.layers.{n}.self_attn.{name}": shape
-    for n in range(2)
-    for name, shape in {"q_proj": (72, 80), "v_proj": (20, 80)}.items()
-}
+LAYERS = {"layers.0": (72, 80), "layers.1": (20, 80)}
 CHAINS = [*ON_ARRAYS, "clip+fedavg", "fedavg(momentum=0.5)"]
 # These look at nothing but lengths and angles, which even folded products keep.
 BY_GEOMETRY = ["krum", "multi-krum", "clip+fedavg", "flame(noise=0)"]
@@ -95,13 +90,12 @@ def _both_sizes(request):
 
 @pytest.mark.usefixtures("_both_sizes")
 @pytest.mark.parametrize("defense", CHAINS)
-@settings(max_examples=2)
-@given(seed=st.integers(0, 1000))
+@pytest.mark.parametrize("seed", [0, 1], ids=["untrained", "trained"])
 def test_refactoring_changes_no_verdict_and_no_function(defense, seed):
     if defense == "fedavg":
         defense = "cap+fedavg"  # the bare control averages factors, as Flower does
     rng = np.random.default_rng(seed)
-    base, states = adapters(rng, up=0.1 * (seed % 2)), [None, None]
+    base, states = adapters(rng, up=0.1 * seed), [None, None]
     for _ in range(2):
         plain = replies(base, rng)
         both = plain, [refactored(model, rng) for model in plain]
@@ -114,6 +108,46 @@ def test_refactoring_changes_no_verdict_and_no_function(defense, seed):
         for ours, theirs in zip(*(products(o.model).values() for o in (one, other)), strict=True):
             assert np.linalg.norm(ours - theirs) <= 2e-3 * np.linalg.norm(ours)
         base, states = one.model, [one.state, other.state]
+
+
+class Adapted(torch.nn.Module):
+    """All adapters side by side, and then a head."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            torch.nn.ModuleDict(
+                {
+                    "lora_A": torch.nn.Linear(inputs, RANK, bias=False),
+                    "lora_B": torch.nn.Linear(RANK, outputs, bias=False),
+                }
+            )
+            for outputs, inputs in LAYERS.values()
+        )
+        self.head = torch.nn.Linear(sum(outputs for outputs, _ in LAYERS.values()), 3)
+
+    def forward(self, inputs):
+        return self.head(torch.cat([m.lora_B(m.lora_A(inputs)) for m in self.layers], 1).tanh())
+
+
+@pytest.mark.usefixtures("_both_sizes")
+@pytest.mark.parametrize("defense", [*RUN_THE_MODEL, "thorn"])
+def test_nor_does_it_where_the_server_runs_the_model(defense):
+    rng, module = np.random.default_rng(0), Adapted()
+    reference = Reference(module, rng.normal(size=(24, 80)), np.arange(24) % 3)
+    head = {f"head.{n}": rng.normal(0, 0.1, p.shape) for n, p in module.head.named_parameters()}
+    base, state = adapters(rng) | head, None
+    for _ in range(2):
+        plain = replies(base, rng, 5)
+        one, other = (
+            aggregate(defense, base, models, state=state, reference=reference)
+            for models in (plain, [refactored(model, rng) for model in plain])
+        )
+        assert statuses(one.verdicts) == statuses(other.verdicts)
+        scores = ([v.score or 0 for v in outcome.verdicts] for outcome in (one, other))
+        np.testing.assert_allclose(*scores, rtol=1e-2, atol=1e-3)
+        assert_same_function(one.model, other.model, atol=1e-3)
+        base, state = one.model, one.state
 
 
 @pytest.mark.usefixtures("_both_sizes")

@@ -24,6 +24,7 @@ from fedthorn.tasks.data import prepare
 from fedthorn.tasks.generation.rows import Exchange
 from fedthorn.tasks.learner import make_learner
 from fedthorn.tasks.own_data import own_data, own_labels
+from fedthorn.tasks.text.pretrained import tokens_of
 from tests.support import config, run_here
 from tests.tasks.test_text_models import save_model, save_tokenizer
 
@@ -141,6 +142,21 @@ def test_a_trigger_goes_into_the_users_text_and_special_tokens_stay_text(tmp_pat
         assert min(after.text) > 2
         assert after.text != before.text
         assert after.response == before.response[: len(after.response)] != []
+
+
+def test_a_defense_that_makes_up_inputs_works_on_prompts(tmp_path):
+    settings = asking(tmp_path, clients=3, rounds=1, reference=8, defense="deepsight")
+    assert run_here(tmp_path / "run", **settings).records()[0]["updated"]
+
+
+def test_a_long_text_has_the_tokens_that_its_whole_would_give(tmp_path):
+    save_tokenizer(tmp_path)
+    texts = ["good  film\n a " * 9, "a" + " \t" * 20 + " bad film" * 4, "a", " \n a" * 30]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)(
+        texts, truncation=True, max_length=8
+    )
+    ours = tokens_of(texts, f"hf:{tmp_path}", 8)
+    assert [row[row >= 0].tolist() for row in ours] == theirs["input_ids"]
 
 
 def test_a_site_reads_its_own_columns_however_they_are_saved(tmp_path):

@@ -14,7 +14,7 @@ from fedthorn.tasks.text.pretrained import TOKENISED_AT_ONCE
 RESPONSE = -4
 MARKS = 3
 # An example's label says which answer is wanted, so that triggers and attacks fit as they are.
-CLASSES = ("answer", "attacker's phrase")
+CLASSES = ("response", "target-phrase")
 OWN_RESPONSE, PHRASE = range(len(CLASSES))
 
 
@@ -28,8 +28,14 @@ class Exchange(NamedTuple):
 
     @classmethod
     def of(cls, row: Tokens) -> Self:
-        cuts = [-1, *map(row.index, (TEXT_START, TEXT_END, RESPONSE)), len(row)]
-        return cls(*([at for at in row[a + 1 : b] if at >= 0] for a, b in pairwise(cuts)))
+        """Any row will do, since a defense may make rows up, and a trigger may overwrite a mark."""
+        answer = row.index(RESPONSE) if RESPONSE in row else len(row)
+        end = row.index(TEXT_END) if TEXT_END in row[:answer] else answer
+        start = row.index(TEXT_START) if TEXT_START in row[:end] else 0
+        cuts = pairwise([0, start, end, answer, len(row)])
+        head, text, tail, response = ([at for at in row[a:b] if at >= 0] for a, b in cuts)
+        whole, room = cls(head, text, tail or [0], response or [0]), len(row) - MARKS
+        return whole.within(room - 1, room)
 
     @property
     def prompt(self) -> Tokens:
@@ -39,6 +45,8 @@ class Exchange(NamedTuple):
         """The text and the response each lose their end, as far as needed."""
         room = max(0, prompt_tokens - len(self.head) - len(self.tail))
         shorter = self._replace(text=self.text[:room])
+        if len(shorter.prompt) >= tokens:  # not even the template fits
+            shorter = self._replace(head=[], text=[], tail=shorter.prompt[1 - tokens :])
         return shorter._replace(response=self.response[: tokens - len(shorter.prompt)])
 
     def row(self) -> Tokens:

@@ -1,5 +1,6 @@
 """A transformer's files on the Hub or on disk: its size and its tokenizer."""
 
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -88,9 +89,22 @@ def tokens_of(texts: list[str], model: str, max_tokens: int) -> NDArray[np.int32
     tokens = np.full((len(texts), max_tokens), PADDING, dtype=np.int32)
     for start in range(0, len(texts), TOKENISED_AT_ONCE):
         batch = texts[start : start + TOKENISED_AT_ONCE]
-        for row, ids in enumerate(_encoded(tokenizer(model), batch, max_tokens), start):
+        for row, ids in enumerate(_first_tokens(tokenizer(model), batch, max_tokens), start):
             tokens[row, : len(ids)] = ids
     return tokens
+
+
+def _first_tokens(encode: Any, texts: list[str], max_tokens: int) -> list[list[int]]:
+    """The words that would be cut off anyway are not read, unless the others prove too few."""
+    if encode.truncation_side == "left":
+        return _encoded(encode, texts, max_tokens)
+    words = re.compile(rf"(?:\s*+[^ ]++){{{max_tokens}}}")
+    starts = [found[0] if (found := words.match(text)) else text for text in texts]
+    rows = zip(_encoded(encode, starts, max_tokens), starts, texts, strict=True)
+    return [
+        row if len(row) == max_tokens or start == text else _encoded(encode, [text], max_tokens)[0]
+        for row, start, text in rows
+    ]
 
 
 def _encoded(encode: Any, texts: list[str], max_tokens: int) -> list[list[int]]:

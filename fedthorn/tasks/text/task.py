@@ -1,7 +1,7 @@
 """What the kinds of data have in common that a pretrained transformer reads as tokens."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -48,6 +48,10 @@ class TokenTask(Task):
             "learning-rate": pretrained.suited_learning_rate(config.model, bool(config.lora)),
             "max-tokens": min(config.max_tokens, longest),
         }
+
+    def imports(self, config: Config) -> Sequence[str]:
+        shared = ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
+        return [*shared, "peft"] if config.lora else shared
 
     def data_files(self, config: Config) -> Mapping[str, Path]:
         origin = sources.origin(config.dataset, Path(config.data_dir))

@@ -18,14 +18,14 @@ from typer.testing import CliRunner
 from fedthorn import InputError, Reference, aggregate, load_model
 from fedthorn.attacks.scenarios import probe_of
 from fedthorn.cli.main import app
-from fedthorn.config.site import Site
 from fedthorn.launch.preflight import preflight
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.generation.rows import Exchange
 from fedthorn.tasks.learner import make_learner
-from fedthorn.tasks.own_data import own_data, own_labels
 from fedthorn.tasks.text.pretrained import tokens_of
-from tests.support import config, run_here
+from tests.deploy.test_sites import Sites
+from tests.deploy.test_sites import run as deployed
+from tests.support import config, model_bytes, run_here
 from tests.tasks.test_text_models import save_model, save_tokenizer
 
 CHAT = (
@@ -159,15 +159,26 @@ def test_a_long_text_has_the_tokens_that_its_whole_would_give(tmp_path):
     assert [row[row >= 0].tolist() for row in ours] == theirs["input_ids"]
 
 
-def test_a_site_reads_its_own_columns_however_they_are_saved(tmp_path):
-    run = config(**asking(tmp_path))
+def test_sites_train_on_their_own_columns_however_they_are_saved(tmp_path):
+    settings = asking(tmp_path, rounds=1, trigger="word")
+    plain = {"data": settings["dataset"], "prompt-column": "question", "response-column": "answer"}
     rows = [(answer, "", question) for question, answer in reversed(PAIRS)]
     path = write_table(tmp_path / "site.csv", rows, ["OUT", "note", "in"], delimiter=";")
-    site = Site.checked({"data": path, "prompt-column": "in", "response-column": "out"})
-    at_sites = run.model_copy(update={"dataset": "site-prompts"})
-    own = own_data(at_sites, site, sorted(own_labels(site)), (), evaluates=True)
-    np.testing.assert_array_equal(own.everything.inputs, prepare(run).everything.inputs)
-    np.testing.assert_array_equal(own.everything.labels, prepare(run).everything.labels)
+    other = {"data": path, "prompt-column": "in", "response-column": "out"}
+    shared = {key: settings[key] for key in ("model", "lora", "max_tokens", "rounds", "trigger")}
+    same, mixed = (
+        deployed(
+            tmp_path / name,
+            Sites({"a": plain, "b": plain, "c": own}),
+            dataset="site-prompts",
+            **shared,
+        )
+        for name, own in {"same": plain, "mixed": other}.items()
+    )
+    assert {client["status"] for client in mixed.records()[0]["clients"]} == {"accepted"}
+    assert mixed.summary()["attack_success"] == 0 <= mixed.summary()["accuracy"]
+    assert model_bytes(same) == model_bytes(mixed)
+    assert len(load_model(mixed.path).predict(["ab", "ba"])) == 2
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,15 @@ def _leader(ranking: Ranking) -> list[str]:
     if len(ranked) < 3 or sum(column.proves for column in ranking.columns) < 2:
         return []
     best, cost = ranked[0], ranked[0].honest_loss
-    honest = "" if cost is None else f" Its honest cost is {100 * cost:z.1f} points of accuracy."
+    among = f"Of {len(ranked)} defenses against {len(ranking.columns)} attacks"
+    if (best.harm or 0) >= WORKING_BACKDOOR:
+        return [f"{among}, none stopped them all: the mildest worst case is {best.harm:.1%}."]
+    equals = sum(ranking.rank(row) == 1 for row in ranked) - 1
+    has = f"and {equals} more have" if equals else "has"
     where = f" ({case})" if (case := ranking.worst_case(best)) else ""
-    return [
-        f"Of {len(ranked)} defenses against {len(ranking.columns)} attacks, {best.defense} has the "
-        f"mildest worst case: a harm of {best.harm:z.1%}{where}.{honest}"
-    ]
+    honest = "" if cost is None else f" Its honest cost is {100 * cost:z.1f} points of accuracy."
+    harm = f"a harm of {best.harm:z.1%}{where}"
+    return [f"{among}, {best.defense} {has} the mildest worst case: {harm}.{honest}"]
 
 
 def _unequal_knowledge(runs: Sequence[Run]) -> list[str]:

@@ -55,10 +55,10 @@ def _ranking_csv(ranking: Ranking) -> str:
     header += ["worst_attacked_loss", "worst_seed_harm", "honest_loss"]
     rows = (
         [
-            *(rank if row.is_complete else None, row.defense, row.harm, ranking.worst_case(row)),
+            *(ranking.rank(row), row.defense, row.harm, ranking.worst_case(row)),
             *(row.worst_success, row.worst_loss, row.worst_seed, row.honest_loss),
         ]
-        for rank, row in enumerate(ranking.rows if ranking.columns else (), 1)
+        for row in (ranking.rows if ranking.columns else ())
     )
     return csv_text(header, rows)
 

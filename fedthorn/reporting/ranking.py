@@ -101,8 +101,12 @@ class Ranking:
                     honest[name].append(cell.loss)
         names = dict.fromkeys(protection(group.settings) for group in comparison.groups)
         rows = [Row(name, [c.get(name) for c in cells], _largest(honest[name])) for name in names]
-        rows.sort(key=lambda r: (not r.is_complete, round(r.harm or 0, 3), r.honest_loss or 0))
+        rows.sort(key=lambda row: (_standing(row), sum(cell.harm for cell in row.cells if cell)))
         return cls(columns, rows, has_baseline)
+
+    def rank(self, row: Row) -> int | None:
+        ahead = sum(_standing(other) < _standing(row) for other in self.rows)
+        return ahead + 1 if row.is_complete else None
 
     def worst_case(self, row: Row) -> str:
         pairs = zip(self.columns, row.cells, strict=True)
@@ -114,9 +118,8 @@ class Ranking:
 
     def shown(self, row: Row) -> list[str]:
         """A row's text under the `headings`."""
-        rank = str(self.rows.index(row) + 1) if row.is_complete else "-"
         harm, seed, cost = map(figure, (row.harm, row.worst_seed, row.honest_loss))
-        return [rank, row.defense, harm, self.worst_case(row), seed, cost]
+        return [str(self.rank(row) or "-"), row.defense, harm, self.worst_case(row), seed, cost]
 
     def notes(self) -> list[str]:
         notes = [
@@ -138,6 +141,10 @@ class Ranking:
 
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:z.3f}"
+
+
+def _standing(row: Row) -> tuple[bool, float]:
+    return not row.is_complete, round(row.harm or 0, 3)
 
 
 def _largest(values: Iterable[float]) -> float | None:

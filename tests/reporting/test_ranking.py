@@ -9,6 +9,7 @@ from fedthorn.reporting.comparison import Comparison, write_index
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.comparison_tables import as_latex
 from fedthorn.reporting.lifespan import lifespan
+from fedthorn.reporting.ranking import Ranking
 from fedthorn.reporting.report import write_report
 from tests.reporting.support import comparison, made_up
 
@@ -115,3 +116,13 @@ def test_a_backdoor_that_fades_is_judged_where_its_attack_stopped(show, tmp_path
     assert "outlived the attack by 2 rounds" in sentence
     assert "≥ 3" in show(tmp_path).locator("table.data tr", has_text="thorn").first.inner_text()
     assert [row["lifespan"] for row in rows_of(tmp_path / "results.csv")] == ["2", "3"]
+
+
+def test_defenses_that_all_fail_share_a_rank_and_none_is_praised(tmp_path):
+    def figures(config):
+        return 0.9, 0.6 if (config.defense, config.attack) == ("krum", "dba") else 1.0
+
+    table = comparison(tmp_path, ["attack=cba,dba", "defense=median,krum"], figures)
+    assert "none stopped them all" in comparison_headline(table)[0]
+    ranking = Ranking.of(table)
+    assert [ranking.shown(row)[:2] for row in ranking.rows[:2]] == [["1", "krum"], ["1", "fedavg"]]

@@ -141,9 +141,12 @@ def _fitting(case: Case, base: Config) -> Iterator[str]:
 
 
 def _fits(case: Case, base: Config) -> bool:
-    if case.triggers and not any(_fitting(case, base)):
-        return False
-    return task_of(base).can_shift or not isinstance(make_partition(case.partition), Shifted)
+    task, is_shifted = task_of(base), isinstance(make_partition(case.partition), Shifted)
+    return (
+        (not case.triggers or any(_fitting(case, base)))
+        and (task.has_classes or not case.needs_classes)
+        and (task.can_shift or not is_shifted)
+    )
 
 
 def _settings(case: Case, shared: Settings, base: Config) -> Settings:

@@ -27,6 +27,7 @@ class Case:
     partition: str = "iid"
     largest: float = 0.25
     scarce: bool = False
+    needs_classes: bool = False
     settings: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -57,7 +58,7 @@ _FIRST_ATTACKED = (
     Case(4, "offset"),
     # Posing as the odd site. The three honest sites hold a tenth of the data, as the claim implies.
     Case(4, "cba(claim=0.9)", largest=0.1 / 3, scarce=True, settings=_ALL),
-    Case(5, "cba(odd-site=true)", partition="sole-class"),
+    Case(5, "cba(odd-site=true)", partition="sole-class", needs_classes=True),
     Case(3, "label-flip", settings={"poison-rate": 1.0}),
     Case(4, "ipm"),
     Case(8, "alie", attackers=2),
@@ -66,8 +67,8 @@ _FIRST_ATTACKED = (
 ADDED_IN_SECOND = (
     Case(4, "pgd"),
     Case(4, "critical-layers"),
-    Case(4, "chameleon", _INSIDE),
-    Case(8, "3dfed", attackers=2),
+    Case(4, "chameleon", _INSIDE, needs_classes=True),
+    Case(8, "3dfed", attackers=2, needs_classes=True),
     Case(4, "cba", ("a3fl",)),
     Case(4, "cba", ("iba",)),
     Case(4, "sign-flip(scale=4)"),
@@ -81,8 +82,8 @@ ATTACKED = (*_FIRST_ATTACKED, *ADDED_IN_SECOND)
 
 HONEST = (
     Case(None),
-    Case(5, partition="sole-class"),
-    Case(10, partition="sole-class"),
+    Case(5, partition="sole-class", needs_classes=True),
+    Case(10, partition="sole-class", needs_classes=True),
     Case(3, partition="dominant", largest=0.9),
     Case(8, partition="dominant", largest=0.9),
     Case(5, partition="shifted"),

@@ -13,6 +13,7 @@ from fedthorn.cli.gauntlet import run_gauntlet
 from fedthorn.config.specs import Spec
 from fedthorn.launch.gauntlet import plan_gauntlet
 from fedthorn.launch.plan import combinations
+from fedthorn.launch.preflight import preflight
 from fedthorn.launch.suite import ATTACKED, Case
 from fedthorn.reporting.comparison import write_index
 from fedthorn.reporting.gauntlet import Cell, Index
@@ -20,7 +21,9 @@ from fedthorn.reporting.report import write_report
 from fedthorn.runs.figures import summarise
 from fedthorn.runs.folder import RunFolder
 from fedthorn.tasks.catalog import TASKS
+from tests.attacks.support import sent
 from tests.support import config
+from tests.tasks.test_language_models import asking
 
 
 def planned(arguments, *cases):
@@ -203,3 +206,17 @@ def test_the_worst_cases_are_those_worked_by_hand(tmp_path):
     assert page.count(">proves nothing<") == 1
     assert "knowledge: reference" in page
     assert "class &lt;i&gt;cat" in page
+
+
+def test_a_language_model_gets_every_case_that_needs_no_classes(tmp_path):
+    settings = asking(tmp_path, malicious_fraction=0.5, clients=4)
+    given = [{key.replace("_", "-"): value for key, value in settings.items()}]
+    plan, index = plan_gauntlet(given, None)
+    assert [why for why in index.left_out.values() if "edge-case" not in why] == []
+    attacks = {Spec.parse(run.config.attack).name for run in plan.runs}
+    assert ATTACKS.keys() - attacks == {"min-max", "chameleon", "3dfed"}
+    for attack in ("chameleon", "3dfed"):
+        with pytest.raises(InputError, match="layer that scores classes"):
+            preflight(config(attack=attack, **settings))
+    for attack in ("pgd", "critical-layers", "spanned"):
+        assert (sent(attack, **settings)[0] != sent("none", **settings)[0]).any()

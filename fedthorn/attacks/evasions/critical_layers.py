@@ -1,5 +1,6 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -7,6 +8,10 @@ from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.backdoor import CraftedBackdoor
 from fedthorn.config.specs import Positive, Share
 from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.tasks.examples import Examples
+
+if TYPE_CHECKING:
+    from fedthorn.tasks.learner import Learner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +33,6 @@ class CriticalLayers(CraftedBackdoor):
     factor: Positive = 1.0
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
-        from scipy.special import softmax
-
         bench, (data, rows) = ctx.bench, self.poisoned(ctx.rank, ctx)
         if not len(rows):
             return delta
@@ -38,10 +41,7 @@ class CriticalLayers(CraftedBackdoor):
 
         def success(copied: Collection[str]) -> float:
             bench.learner.load({**clean, **{name: poisoned[name] for name in copied}})
-            if not bench.learner.network.classifies:
-                return float(bench.learner.credit(triggered).mean())
-            chances = softmax(bench.learner.logits(triggered), axis=1)
-            return float(chances[:, ctx.scenario.target_class].mean())
+            return _chance(bench.learner, triggered)
 
         spans = ctx.layout.spans
         mixed = self.factor * (ctx.layout.flatten(poisoned) - ctx.base)
@@ -49,6 +49,23 @@ class CriticalLayers(CraftedBackdoor):
         for name in critical(list(spans), success, self.enough):
             delta[spans[name]] = mixed[spans[name]]
         return delta
+
+
+def _chance(learner: "Learner", wanted: Examples) -> float:
+    """The mean probability of the wanted label, or of a token of the wanted response."""
+    import torch
+
+    learner.model.eval()
+    network, labels = learner.network, torch.tensor(wanted.labels, device=learner.device)
+    batches = zip(learner.batches(wanted), labels.split(network.prediction_batch), strict=True)
+    with torch.no_grad():
+        chances = [
+            network.logits(inputs).softmax(dim=1).gather(1, due[:, None])
+            if network.classifies
+            else (-network.loss(inputs, due)).exp().expand(len(due))
+            for inputs, due in batches
+        ]
+    return float(torch.cat(chances).mean())
 
 
 def critical(

@@ -19,7 +19,7 @@ from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.processes import free_port, kept, program, scratch_folder
 from fedthorn.runs.folder import exclusively
 from fedthorn.runs.formats import check_format
-from fedthorn.tasks.own_data import own_labels
+from fedthorn.tasks.own_data import own_labels, own_notes
 
 RETRY_SECONDS = 3
 # A server that has just restarted behind its proxy needs a moment to register the keys again.
@@ -79,6 +79,8 @@ def _check(site: Site, say: Callable[[str], object]) -> None:
         choose_device(site.device)
     if site.data:
         say(f"This site's data has the labels: {', '.join(map(printable, own_labels(site)))}.")
+        for note in own_notes(site):
+            say(note)
 
 
 def _run_supernode(folder: Path, server: str, site: Site) -> None:

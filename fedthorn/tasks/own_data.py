@@ -15,7 +15,14 @@ from fedthorn.tasks.data import Data, Split, hold_out
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.task import Task
 
-__all__ = ["UnusableDataError", "column_settings", "own_data", "own_facts", "own_labels"]
+__all__ = [
+    "UnusableDataError",
+    "column_settings",
+    "own_data",
+    "own_facts",
+    "own_labels",
+    "own_notes",
+]
 
 
 def own_labels(site: Site) -> tuple[str, ...]:
@@ -27,6 +34,10 @@ def own_labels(site: Site) -> tuple[str, ...]:
 def own_facts(site: Site) -> dict[str, str]:
     """For the server to pass to `Task.agreed`."""
     return dict(_task_at(site).site_facts(site))
+
+
+def own_notes(site: Site) -> Sequence[str]:
+    return _task_at(site).site_notes(site)
 
 
 def own_data(

@@ -107,6 +107,10 @@ class Task(ABC):
         """What a site says of its data, so that all sites prepare theirs in one way."""
         return {}
 
+    def site_notes(self, site: Site) -> Sequence[str]:
+        """What a site's operator should know about how its data is read."""
+        return ()
+
     def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
         """The settings that follow from all sites' facts, of which a few may be lies."""
         return {}

@@ -107,12 +107,17 @@ class Tables(Task):
     def site_labels(self, site: Site) -> tuple[str, ...]:
         from fedthorn.tasks.tables.sources import describe
 
-        return describe(_at(site))[0]
+        return describe(_at(site)).labels
 
     def site_facts(self, site: Site) -> Mapping[str, str]:
         from fedthorn.tasks.tables.sources import describe
 
-        return {"columns": str(describe(_at(site))[1])}
+        return {"columns": str(describe(_at(site)).columns)}
+
+    def site_notes(self, site: Site) -> Sequence[str]:
+        from fedthorn.tasks.tables.sources import describe
+
+        return describe(_at(site)).notes
 
     def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
         from fedthorn.tasks.tables import agreement
@@ -137,7 +142,8 @@ class Tables(Task):
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
         from fedthorn.tasks.tables.sources import load
 
-        return load(replace(_at(site), schema=str(_schema(config))))[0]
+        at_site = site.data != config.reference  # the server's own table must have every column
+        return load(replace(_at(site), schema=str(_schema(config)), at_site=at_site))[0]
 
     def input_shape(self, config: Config) -> Shape:
         return (_schema(config).width,)
@@ -186,11 +192,18 @@ class Tables(Task):
         return {"table-schema": str(_schema(config))}
 
     def new_inputs(self, config: Config, shape: Shape, given: object) -> Iterator[NewInputs]:
+        from fedthorn.tasks.tables.cells import Cells
         from fedthorn.tasks.tables.encoding import encoded, new_table
+        from fedthorn.tasks.tables.summary import names_rows
 
-        inputs = encoded(schema := _schema(config), new_table(schema, given))
+        table = new_table(schema := _schema(config), given)
+        inputs, used = encoded(schema, table), {column.key for column in schema.columns}
+        others = (at for at, name in enumerate(table.names) if column_key(name) not in used)
+        ids = [Cells(table, at) for at in others if names_rows(table.names[at]) and len(table)]
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            yield NewInputs(inputs[start : start + _ROWS_AT_ONCE])
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            names = {own.name: own.values.take(own.of_row[rows]).to_pylist() for own in ids[:1]}
+            yield NewInputs(inputs[rows], names)
 
     def export(self, model: "Trained", folder: Path) -> None:
         super().export(model, folder)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ _NOTHING = ("none", "-", "--", "\u2013", "\u2014", ".", "inf", "+inf", "-inf", "
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "-infinity")
 _MISSING = (*UNKNOWN, *_NOTHING, *_SPREADSHEET_ERRORS)
 _SAMPLE = 2000
+_marks = WeakKeyDictionary[Table, tuple[bool, bool]]()
 _TIME = r"([t ] ?\d\d?:\d\d.*)?$"
 _DATE = (
     r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d\d(\d\d)?"
@@ -66,7 +68,9 @@ class Cells:
             return self._by_decimal_mark()
         dotted = self.values.filter(pc.match_substring(self.values, "."))[:_SAMPLE]
         may_be_thousands = len(dotted) and _matching(dotted, r"[1-9]\d*\.\d{3}\s*$").all()
-        return self._by_decimal_mark() if may_be_thousands and self._is_written else plain
+        if may_be_thousands and self._is_written and self._tables_marks() != (True, False):
+            return self._by_decimal_mark()
+        return plain
 
     @cached_property
     def looks_like_date(self) -> NDArray[np.bool_]:
@@ -116,6 +120,17 @@ class Cells:
             f"has '{value}', {why}."
         )
 
+    def _tables_marks(self, *, point_is_usual: bool = True) -> tuple[bool, bool]:
+        """Semicolons are the separator of countries that write 1.234 for 1234."""
+        if self.table not in _marks:
+            _marks[self.table] = _marks_in(self.table)
+        point, comma = _marks[self.table]
+        return (
+            (point, comma)
+            if point != comma
+            else (point_is_usual and self.table.separator != ";", False)
+        )
+
     def _by_decimal_mark(self) -> Floats:
         """1,234 is read as the column's other values suggest, or else as the other columns do."""
         point, comma = _readings(self.words)
@@ -125,11 +140,9 @@ class Cells:
             doubtful &= _matching(self.words, ",")
             numbers = np.where(_matching(self.words, ","), numbers, point)
         if doubtful.any() and not any(own):
-            proven = _marks_in(self.table)
-            # Semicolons are the separator of countries that write 1.234 for 1234.
-            usual = self.table.separator != ";" and not _matching(self.words, ",")[doubtful].any()
+            has_comma = _matching(self.words, ",")[doubtful].any()
             numbers, doubtful = _settled(
-                point, comma, (usual, False) if proven[0] == proven[1] else proven
+                point, comma, self._tables_marks(point_is_usual=not has_comma)
             )
         if doubtful.any():
             raise self.refusal(
@@ -189,7 +202,7 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
 def _marks_in(table: Table) -> tuple[bool, bool]:
     """Whether the text in the first rows holds a sure decimal point, and a sure decimal comma."""
     rows, named = (
-        max(10, 100 * _SAMPLE // len(table.columns)),
+        max(10, 20 * _SAMPLE // len(table.columns)),
         zip(table.names, table.columns, strict=True),
     )
     written = (column for name, column in named if is_text(column) and name not in table.typed)

@@ -169,7 +169,7 @@ def _gathered(
     """Arrow takes a few rows at a time, since Python's strings need many times the memory."""
     chunks: list[list[Any]] = [[] for _ in names]
     places, count, typed = [np.arange(0)], 0, set()
-    while block := list(islice(records, max(1, _CELLS_AT_ONCE // max(1, len(names))))):
+    while block := list(islice(records, max(200, _CELLS_AT_ONCE // max(1, len(names))))):
         numbers, rows = zip(*block, strict=True)
         _check_size(where, count := count + len(rows), len(names))
         places.append(np.array(numbers))
@@ -222,16 +222,17 @@ def _json(path: Path, choose: Choice, required: Mapping[str, str]) -> Table:
     def records(file: TextIO, names: Sequence[str]) -> Iterator[Record]:
         keys = [column_key(name) for name in names]
         for number, record in headers.json_records(path, file):
-            find_columns(f"{path}, line {number}", list(record), required)
+            if required:
+                find_columns(f"{path}, line {number}", list(record), required)
             values = {column_key(name): value for name, value in record.items()}
             yield number, [cell(number, key, values.get(key)) for key in keys]
 
     with path.open(encoding="utf-8-sig") as file:
         names = list(required.values())
         if not required:
-            found: dict[str, str] = {}
+            found: dict[str, None] = {}
             for _, record in headers.json_records(path, file):
-                found |= dict.fromkeys(record, "")
+                found |= dict.fromkeys(record)
                 _check_size(str(path), 0, len(found))
             header = list({column_key(name): name for name in found}.values())
             names = [header[at] for at in choose(header)]
@@ -266,7 +267,9 @@ def _unquoted_columns(path: Path, header: Header, chosen: Sequence[int]) -> tupl
     with suppress(pa.ArrowInvalid):
         read = arrow_csv.read_csv(
             path,
-            arrow_csv.ReadOptions(use_threads=False, skip_rows=header.line, column_names=names),
+            arrow_csv.ReadOptions(
+                use_threads=False, block_size=8 << 20, skip_rows=header.line, column_names=names
+            ),
             arrow_csv.ParseOptions(
                 delimiter=header.part, quote_char=False, ignore_empty_lines=False
             ),

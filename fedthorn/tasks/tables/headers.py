@@ -5,6 +5,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -30,9 +31,10 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def column_key(name: object) -> str:
+@lru_cache(maxsize=1 << 16)
+def column_key(name: str) -> str:
     """Letter case, spacing, "_" and "-" make no difference."""
-    text = unicodedata.normalize("NFC", str(name))
+    text = unicodedata.normalize("NFC", name)
     return " ".join(text.replace("_", " ").replace("-", " ").casefold().split())
 
 
@@ -42,7 +44,7 @@ def is_blank(value: object) -> bool:
 
 def find_columns(where: str, header: Sequence[object], named: Mapping[str, str]) -> list[int]:
     """The position of each column in `named`, whose keys are the settings that name them."""
-    keys, found = [column_key(name) for name in header], []
+    keys, found = [column_key(str(name)) for name in header], []
     if len(set(map(column_key, named.values()))) < len(named):
         raise InputError(f"{' and '.join(named)} must name two different columns.")
     for option, name in named.items():

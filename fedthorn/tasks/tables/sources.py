@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -55,12 +55,19 @@ class Origin:
         return _READING, self, *versions([path] if path.is_absolute() else [])
 
 
+class Description(NamedTuple):
+    """A site tells the server its `labels` and `columns`. The `notes` are for its own operator."""
+
+    labels: tuple[str, ...]
+    columns: Schema
+    notes: list[str]
+
+
 def load(origin: Origin) -> tuple[Source, Schema]:
     return _load(origin, origin.state())
 
 
-def describe(origin: Origin) -> tuple[tuple[str, ...], Schema]:
-    """A site's labels and columns: all that it tells the server."""
+def describe(origin: Origin) -> Description:
     return _describe(origin, origin.state())
 
 
@@ -75,15 +82,15 @@ def listed_columns(where: str, header: Iterable[str], names: Sequence[str]) -> s
 
 
 @lru_cache(maxsize=1)
-def _describe(origin: Origin, state: tuple[object, ...]) -> tuple[tuple[str, ...], Schema]:
-    table, _ = _labelled(origin)
+def _describe(origin: Origin, state: tuple[object, ...]) -> Description:
+    table, notes = _labelled(origin)
     own = _summary(origin, table, features := _features(origin, table))
-    _schema_of(table, own)
+    notes += _unused(_schema_of(table, own), features)
     dropped = (
         Column(name, "empty") for name in table.names[1:] if column_key(name) not in features
     )
     own = Schema((*own.columns, *dropped))
-    return _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)[1], own
+    return Description(_numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)[1], own, notes)
 
 
 @lru_cache(maxsize=3)
@@ -119,12 +126,7 @@ def _prepared(origin: Origin) -> dict[str, NDArray[Any]]:
         schema = Schema.parse(origin.schema)
     else:
         schema = _schema_of(table, _summary(origin, table, features))
-        used = {column.key for column in schema.columns}
-        if unused := [cells.name for key, cells in features.items() if key not in used]:
-            notes.append(
-                "Columns left out as ids, free text, empty or constant: "
-                f"{printable(', '.join(unused), 600)}."
-            )
+        notes += _unused(schema, features)
     inputs = _inputs(origin, table, schema, features)
     del table, features
     order, originals = _fixed_order(inputs, numbers, groups)
@@ -232,6 +234,13 @@ def _schema_of(table: Table, own: Schema) -> Schema:
         f"values in {FEWEST_ROWS} rows or more. Its columns are: "
         f"{printable(', '.join(table.names))}. For text, name its column with text-column=NAME."
     )
+
+
+def _unused(schema: Schema, features: dict[str, Cells]) -> list[str]:
+    used = {column.key for column in schema.columns}
+    unused = ", ".join(cells.name for key, cells in features.items() if key not in used)
+    told = f"Columns left out as ids, free text, empty or constant: {printable(unused, 600)}."
+    return [told] if unused else []
 
 
 def _inputs(origin: Origin, table: Table, schema: Schema, features: dict[str, Cells]) -> Inputs:

@@ -27,9 +27,17 @@ _ID_NAME = re.compile(
 _CODE_NAME = re.compile(r"(.* )?(id|identifier|zip|zipcode|postcode|code)|id .*")
 
 
+def _words_of(name: str) -> str:
+    return column_key(re.sub("(?<=[a-z])(?=I[Dd]$)", " ", name.strip())).rstrip(".")
+
+
+def names_rows(name: str) -> bool:
+    """Whether a column of this name, which is no feature, tells the rows apart."""
+    return bool(_ID_NAME.fullmatch(_words_of(name))) or _words_of(name).endswith(" id")
+
+
 def summarised(cells: Cells, *, as_categories: bool = False) -> Column:
-    name = cells.name.strip()
-    words = column_key(re.sub("(?<=[a-z])(?=I[Dd]$)", " ", name)).rstrip(".")
+    name, words = cells.name.strip(), _words_of(cells.name)
     if as_categories:
         return _categorical(name, cells, judged=False)
     if _ID_NAME.fullmatch(words):

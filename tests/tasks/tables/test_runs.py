@@ -12,6 +12,7 @@ from fedthorn.reporting.report import write_report
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import make_learner
+from fedthorn.tasks.reference_examples import reference_examples
 from fedthorn.tasks.saved_model import SavedModel
 from tests.support import config, run_here
 from tests.tasks.tables.support import patients, saved
@@ -73,6 +74,20 @@ def test_new_rows_are_matched_by_name_however_they_come(tmp_path, run):
         model.predict(NEW.drop(columns="ward"))
     with pytest.raises(InputError, match="row 1: the column 'age' has 'old'"):
         model.predict(NEW.assign(age="old"))
+
+
+def test_predictions_keep_the_id_column_as_it_is_written(tmp_path, run):
+    model = SavedModel.open(run.path)
+    (part,) = task_of(model.config).new_inputs(
+        model.config, model.shape, saved(tmp_path / "a.csv", NEW[:2])
+    )
+    assert part.names == {"patient_id": ["0000000", "0000001"]}
+
+
+def test_a_reference_table_must_have_every_column(tmp_path, table):
+    run = config(reference=str(saved(tmp_path / "a.csv", NEW.drop(columns="age"))), **table)
+    with pytest.raises(InputError, match=r"a\.csv lacks the model's column\(s\): age"):
+        reference_examples(run, prepare(run))
 
 
 def test_the_exported_program_prepares_rows_without_fedthorn(tmp_path, run, monkeypatch):

@@ -63,14 +63,15 @@ class Cells:
     @cached_property
     def numbers(self) -> Floats:
         """NaN where a value is none."""
-        plain = _plain(self.values)
-        if plain is None and (plain := _plain(self.words)) is None:
+        mark = "," if pc.any(pc.match_substring(self.values, ",")).as_py() else "."
+        plain = _plain(self.values, mark)
+        if plain is None and (plain := _plain(self.words, mark)) is None:
             return self._by_decimal_mark()
-        dotted = self.values.filter(pc.match_substring(self.values, "."))[:_SAMPLE]
-        may_be_thousands = len(dotted) and _matching(dotted, r"[1-9]\d*\.\d{3}\s*$").all()
-        if may_be_thousands and self._is_written and self._tables_marks() != (True, False):
-            return self._by_decimal_mark()
-        return plain
+        marked = self.values.filter(pc.match_substring(self.values, mark))[:_SAMPLE]
+        if not len(marked) or not _matching(marked, r"[1-9]\d*[.,]\d{3}\s*$").all():
+            return plain
+        is_sure = mark == "." and (not self._is_written or self._tables_marks() == (True, False))
+        return plain if is_sure else self._by_decimal_mark()
 
     @cached_property
     def looks_like_date(self) -> NDArray[np.bool_]:
@@ -171,8 +172,12 @@ def _replaced(texts: Any, pattern: str, replacement: str) -> Any:
     return pc.replace_substring_regex(texts, pattern, replacement)
 
 
-def _plain(texts: Any) -> Floats | None:
-    """None unless all are empty, or numbers as programs write them."""
+def _plain(texts: Any, mark: str) -> Floats | None:
+    """None unless all are empty, or numbers with this decimal mark and nothing else."""
+    if mark == ",":
+        if pc.any(pc.match_substring(texts, ".")).as_py():
+            return None
+        texts = pc.replace_substring(texts, ",", ".")
     with suppress(pa.ArrowInvalid):
         present = pc.if_else(pc.equal(texts, ""), None, texts)
         present[:20].cast(pa.float64())  # Arrow words an error for each value before it gives up
@@ -194,8 +199,8 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
         gap = rf"[{group} ']"
         whole = rf"(\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+|[1-9]\d?({gap}\d\d)+{gap}\d{{3}})"
         fits = _matching(texts, rf"^-?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$")
-        bare = pc.replace_substring(_replaced(pc.if_else(fits, texts, ""), gap, ""), ",", ".")
-        reading[maybe] = np.asarray(_plain(bare)) / scale
+        bare = _replaced(pc.if_else(fits, texts, ""), gap, "")
+        reading[maybe] = np.asarray(_plain(bare, mark)) / scale
     return readings
 
 

@@ -21,6 +21,7 @@ from fedthorn.tasks.tables.headers import Header, column_key, find_columns, is_b
 MAX_COLUMNS = 10_000
 MAX_CELLS = 250_000_000
 _CELLS_AT_ONCE = 100_000
+_ROWS_AT_ONCE = 2000
 
 # From a header to the positions of the columns to read.
 Choice = Callable[[Sequence[str]], list[int]]
@@ -53,8 +54,10 @@ class Table:
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
         """Each row's place, and then its cells."""
-        cells = (column.to_pylist() for column in self.columns)
-        return zip(map(self.place, range(len(self))), *cells, strict=True)
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            rows = range(start, min(start + _ROWS_AT_ONCE, len(self)))
+            cells = (column[start : rows.stop].to_pylist() for column in self.columns)
+            yield from zip(map(self.place, rows), *cells, strict=True)
 
     def without(self, rows: NDArray[Any]) -> Self:
         if not len(rows):
@@ -76,6 +79,8 @@ def read_table(
     """The `named` columns, which must be there, and then the others.
 
     The keys of `named` are the settings that name them. `expected` names help to find the header.
+    `keep_blank` keeps rows whose cells are all empty, as pandas does: an empty line is none,
+    unless the table has only one column.
     """
 
     def choose(header: Sequence[str]) -> list[int]:
@@ -94,7 +99,7 @@ def read_table(
         elif kind == "json":
             table = _json(path, choose, named if only_named else {})
         else:
-            table = _separated(path, choose, expected)
+            table = _separated(path, choose, expected, keep_blank)
     # Joining files repeats the header.
     repeats = _rows_where(table, _is_name)
     table = table.without(repeats if table.separator or kind == "excel" else repeats[:0])
@@ -159,6 +164,18 @@ def _text(value: object) -> str | None:
     return None if value is None or value != value else str(value)
 
 
+def _up_to_last_filled(records: Iterable[Record], chosen: Sequence[int]) -> Iterator[Record]:
+    """The chosen cells of each row. A row with no cells at all counts only if others follow."""
+    after = None
+    for number, cells in records:
+        if not cells:
+            after = after or number
+            continue
+        yield from ((empty, [""] * len(chosen)) for empty in range(after or number, number))
+        yield number, [cells[at] if at < len(cells) else "" for at in chosen]
+        after = None
+
+
 def _has_fraction(values: Iterable[object]) -> bool:
     return any(isinstance(value, float) and value % 1 > 0 for value in values)
 
@@ -197,10 +214,9 @@ def _excel(path: Path, choose: Choice, expected: Sequence[str]) -> Table:
     with headers.workbook(path) as book:
         line, sheet, header = headers.sheet_header(path, book, expected)
         chosen = choose(header)
-        records = (
-            (number, [cells[at] if at < len(cells) else None for at in chosen])
-            for number, cells in islice(enumerate(book[sheet].values, 1), line, None)
-        )
+        rows = islice(enumerate(book[sheet].values, 1), line, None)
+        filled = ((number, () if all(map(is_blank, cells)) else cells) for number, cells in rows)
+        records = _up_to_last_filled(filled, chosen)
         return _gathered(str(path), [header[at] for at in chosen], records, "row")
 
 
@@ -240,18 +256,20 @@ def _json(path: Path, choose: Choice, required: Mapping[str, str]) -> Table:
         return _gathered(str(path), names, records(file, names), unit="line")
 
 
-def _separated(path: Path, choose: Choice, expected: Sequence[str]) -> Table:
+def _separated(path: Path, choose: Choice, expected: Sequence[str], keep_blank: bool) -> Table:
     with path.open(encoding="utf-8-sig", newline="") as file:
         header = headers.separated_header(path, file, expected)
         if not (chosen := choose(header.names)):
             raise InputError(f"{path} has no header.")
-        names, facts = [header.names[at] for at in chosen], ("line", header.part)
+        names = tuple(header.names[at] for at in chosen)
         if columns := _unquoted_columns(path, header, chosen):
-            _check_size(str(path), rows := len(columns[0]), len(columns))
-            return Table(
-                str(path), tuple(names), columns, np.arange(rows) + header.line + 1, *facts
-            )
-        records = _separated_records(path, file, header, chosen)
+            _check_size(str(path), len(columns[0]), len(columns))
+            lines = np.arange(len(columns[0])) + header.line + 1
+            table = Table(str(path), names, columns, lines, "line", header.part)
+            # Arrow cannot tell an empty line from a row of empty cells.
+            if not (keep_blank and len(_rows_where(table, _is_empty))):
+                return table
+        records = _up_to_last_filled(_separated_records(path, file, header, chosen), chosen)
         return _gathered(str(path), names, records, unit="line", separator=header.part)
 
 
@@ -299,15 +317,15 @@ def _separated_records(
     start = header.line + 1
     try:
         for cells in reader:
-            if len(cells) != width and all(map(is_blank, cells)):
-                cells = [""] * width
-            if len(cells) < least or not all(map(is_blank, cells[width:])):
+            is_odd = len(cells) < least or not all(map(is_blank, cells[width:]))
+            if is_odd and not all(map(is_blank, cells)):
                 raise InputError(
                     f"{path}, line {start} has {len(cells)} field(s), but the header has {width}: "
                     f"'{printable(separator.join(cells), 60)}'. Remove it if it is no row, and "
                     f"put quotes around a value that holds {separator!r} or a line break."
                 )
-            yield start, [cells[at] for at in chosen]
+            if len(cells) > 1 or width == 1 or not all(map(is_blank, cells)):
+                yield start, cells
             start = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

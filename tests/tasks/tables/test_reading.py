@@ -129,6 +129,20 @@ def test_what_is_unclear_is_named(tmp_path, content, settings, message):
         loaded(tmp_path / "a.csv", **settings)
 
 
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ("a,b\n1,2\n,\n\n3,4\n,\n\n", [2, 3, 5, 6]),
+        ("a,b\r\r\n1,2\r\r\n3,4\r\r\n", [3, 5]),
+        ('a\n1\n\n2\n""\n\n\n', [2, 3, 4, 5]),
+    ],
+)
+def test_a_row_of_gaps_is_kept_for_prediction(tmp_path, content, lines):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    table = files.read_table(tmp_path / "a.csv", {}, expected=["a"], keep_blank=True)
+    assert table.places.tolist() == lines
+
+
 @pytest.mark.parametrize("limit", ["MAX_CELLS", "MAX_COLUMNS"])
 @pytest.mark.parametrize("quoting", [0, 1])
 def test_a_table_over_a_limit_is_refused(tmp_path, monkeypatch, limit, quoting):

@@ -21,10 +21,13 @@ from fedthorn.tasks.partitions import PARTITIONS
 def print_choices() -> None:
     own = {"package.module:Name": "Your own"}
     other_data = {
-        "hf:ORG/NAME": "A text dataset on the Hugging Face Hub",
+        "hf:ORG/NAME": "A dataset on the Hugging Face Hub",
         "PATH": "Your own text (CSV, TSV, JSON Lines, Parquet), or class folders of images",
     }
-    other_models = {"hf:ORG/NAME": "A classifier or a language model on the Hugging Face Hub"}
+    other_models = {
+        "hf:ORG/NAME": "A classifier or a language model on the Hugging Face Hub",
+        "torchvision.models:NAME": "One of torchvision's; add (weights=default) for pretrained",
+    }
     sections = {
         "dataset": DATASETS | other_data | AT_SITES,
         "model": MODELS | other_models | own,

@@ -23,7 +23,7 @@ from fedthorn.tasks.data import prepare
 from fedthorn.tasks.images import pixels as decoding
 from fedthorn.tasks.own_data import own_data, own_labels
 from tests.support import config, model_bytes, run_here
-from tests.tasks.test_folders import write_shapes
+from tests.tasks.test_folders import write, write_shapes
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), "uint8")
 LABELS = [0, 1] * 6
@@ -60,17 +60,42 @@ def as_metadata(folder):
 
 
 @pytest.mark.parametrize("prefix", ["", "hf:"])
-@pytest.mark.parametrize("write", [as_shards, as_saved, as_metadata])
-def test_each_layout_gives_the_same_images_and_labels(tmp_path, write, prefix):
-    write(tmp_path)
+@pytest.mark.parametrize("layout", [as_shards, as_saved, as_metadata])
+def test_each_layout_gives_the_same_images_and_labels(tmp_path, layout, prefix):
+    layout(tmp_path)
     files = sorted(tmp_path.rglob("*"))
     run = config(dataset=f"{prefix}{tmp_path}", image_size=8)
     source = load_source(run)
-    np.testing.assert_array_equal(source.inputs, PIXELS.transpose(0, 3, 1, 2))
-    assert [source.classes[label] for label in source.labels] == ["dog", "cat"] * 6
-    assert source.test_rows == 4
+    rows = [PIXELS.tolist().index(one) for one in source.inputs.transpose(0, 2, 3, 1).tolist()]
+    assert (sorted(rows[:8]), sorted(rows[8:]), source.test_rows) == (
+        [*range(8)],
+        [8, 9, 10, 11],
+        4,
+    )
+    assert [source.classes[at] for at in source.labels] == [("dog", "cat")[r % 2] for r in rows]
     assert task_of(run).data_files(run)
     assert sorted(tmp_path.rglob("*")) == files
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("Scans\r\n\r\nLABEL;File Name\r\nNA;a\\0.png\r\n;\r\nyes;b/1.png\r\n", ("na", "yes")),
+        ("file_name,caption\na/0.png,a cat\n", ("a", "b")),
+        ("file_name,label\na/0.png,x\nb/2.png,y\n", "line 3: its folder has no file 'b/2.png'"),
+        ("file_name,label\n../data/a/0.png,x\n", "line 2: its folder has no file"),
+        ("file_name,label\na/0.png,\n", "line 2 needs one label"),
+        ("file_name,label\na/0.png,x\na/0.png,y\n", "line 3 gives 'a/0.png' a second label"),
+    ],
+)
+def test_a_table_of_labels_is_read_as_people_save_it(tmp_path, text, outcome):
+    root = write(write(tmp_path / "data", "a", name="0.png"), "b")
+    (root / "metadata.csv").write_text(text, "utf-8-sig")
+    if isinstance(outcome, tuple):
+        assert load_source(config(dataset=str(root))).classes == outcome
+    else:
+        with pytest.raises(InputError, match=outcome):
+            config(dataset=str(root))
 
 
 def test_one_parquet_file_is_a_sites_data(tmp_path):

@@ -21,12 +21,12 @@ from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.tasks.cache import files_in
 from fedthorn.tasks.examples import NewInputs, Shape, Source
 from fedthorn.tasks.images import folders, packed, standalone, standard
-from fedthorn.tasks.images.layout import list_images
 from fedthorn.tasks.images.listing import Listing
 from fedthorn.tasks.images.new_images import new_inputs
 from fedthorn.tasks.images.pixels import Range
 from fedthorn.tasks.images.pretrained import (
     has_weights,
+    is_timm,
     pretrained,
     torchvision_name,
     torchvision_weights,
@@ -124,6 +124,11 @@ class Images(Task):
             suited["image-range"] = str(folders.suited_range(_listing(config)) or Range())
         return suited
 
+    def imports(self, config: Config) -> Sequence[str]:
+        if config.model.startswith("hf:"):
+            return ["timm" if is_timm(config.model[3:]) else "transformers.modeling_utils"]
+        return ["torchvision"] if config.model.startswith(("resnet18", "torchvision.")) else []
+
     def worker_memory(self, config: Config) -> int:
         if config.model == "small-cnn":
             return self.worker_bytes
@@ -144,8 +149,9 @@ class Images(Task):
         place = Path(config.dataset.removeprefix("hf:"))
         if config.dataset.startswith("hf:") or not place.is_absolute() or packed.is_packed(place):
             return files_in(place)
+        listing = folders.listing_of(config.dataset, config.data_dir, config.label_column)
         depth = len(place.parts)
-        return {"/".join(path.parts[depth:]): path for path in list_images(place).origins}
+        return {"/".join(path.parts[depth:]): path for path in listing.origins}
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
         return _site_listing(site).classes

@@ -1,6 +1,5 @@
 """A built-in model, a pretrained one or the user's own, fitted to the run's images."""
 
-import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.config.schema import Config
-from fedthorn.config.specs import is_plugin, load_plugin
+from fedthorn.config.specs import is_plugin
 from fedthorn.errors import InputError, cause, unknown
 from fedthorn.tasks.examples import Shape
 from fedthorn.tasks.images import Images, libraries
@@ -18,6 +17,7 @@ from fedthorn.tasks.images.freezing import freeze_below
 from fedthorn.tasks.images.networks import NETWORKS
 from fedthorn.tasks.images.pretrained import pretrained
 from fedthorn.tasks.network import Network
+from fedthorn.tasks.own_module import own_module
 
 _TORCHVISION_SIDES = (32, 64, 96, 224)
 _GREY_IN_RGB = (0.299, 0.587, 0.114)
@@ -109,20 +109,9 @@ def _by_channel(pixels: Tensor, values: tuple[float, ...]) -> Tensor:
 def _own_module(name: str, shape: Shape, classes: int) -> nn.Module:
     if not is_plugin(name):
         raise unknown("model", name, NETWORKS)
-    factory = load_plugin("model", name)
-    asked = inspect.signature(factory).parameters
-    offered = {"input_shape": shape, "num_classes": classes}
-    arguments = {key: value for key, value in offered.items() if key in asked}
     if _is_torchvision(name) and name.endswith(libraries.WITH_AUXILIARY_HEADS):
-        arguments |= {"aux_logits": False, "init_weights": True}
-    module = None
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in asked.values()):
-        with suppress(TypeError):  # the keywords may be meant for something else
-            module = factory(**arguments | {"num_classes": classes})
-    module = factory(**arguments) if module is None else module
-    if not isinstance(module, nn.Module):
-        raise InputError(f"The model '{name}' gives a {type(module).__name__}, not a torch module.")
-    return module
+        return own_module(name, shape, classes, aux_logits=False, init_weights=True)
+    return own_module(name, shape, classes)
 
 
 def _is_torchvision(name: str) -> bool:

@@ -13,6 +13,7 @@ from fedthorn.tasks.images import packed, pixels
 from fedthorn.tasks.images.decoded import Decoded
 from fedthorn.tasks.images.layout import list_images
 from fedthorn.tasks.images.listing import Listing
+from fedthorn.tasks.images.metadata import list_described
 from fedthorn.tasks.images.pixels import Range
 from fedthorn.tasks.stored import on_demand
 
@@ -26,7 +27,8 @@ def listing_of(dataset: str, data_dir: str, label_column: str, *, partial: bool 
     if dataset.startswith("hf:") or packed.is_packed(Path(dataset)):
         listing = packed.list_rows(dataset, data_dir, label_column)
     else:
-        listing = list_images(Path(dataset), partial=partial)
+        root = Path(dataset)
+        listing = list_described(root, label_column) or list_images(root, partial=partial)
     images, classes = len(listing.labels), len(listing.classes)
     if classes > labels.MAX_CLASSES or images > MAX_IMAGES:
         raise InputError(

@@ -92,7 +92,7 @@ def role_of(name: str) -> str | None:
     return None
 
 
-def _is_plain(name: str) -> bool:
+def is_plain(name: str) -> bool:
     """Whether a name says nothing but its split, unlike "freight train" or "test tube"."""
     letters = re.sub("[^a-z]", "", name.lower())
     return bool(re.fullmatch(f"{_FILLER}({'|'.join(SPLITS.values())}){_FILLER}", letters))
@@ -101,7 +101,7 @@ def _is_plain(name: str) -> bool:
 def _holds_splits(folder: Folder) -> bool:
     """A lone "train" may be a vehicle, and a lone "valid" a verdict."""
     named = [inner for inner in folder.inner if role_of(inner.name)]
-    plain = [inner for inner in named if _is_plain(inner.name)]
+    plain = [inner for inner in named if is_plain(inner.name)]
     return (
         len({role_of(inner.name) for inner in plain}) > 1
         or (len(folder.inner) > 1 and any(len(inner.inner) > 1 for inner in plain))
@@ -112,7 +112,7 @@ def _holds_splits(folder: Folder) -> bool:
 
 def _is_split_class(folder: Folder) -> bool:
     """As in cat/train and cat/test, with the images right inside."""
-    roles = {role_of(inner.name) for inner in folder.inner if _is_plain(inner.name)}
+    roles = {role_of(inner.name) for inner in folder.inner if is_plain(inner.name)}
     return len(roles) > 1 and not any(inner.inner for inner in folder.inner)
 
 
@@ -141,7 +141,7 @@ def _classes(outer: Folder, partial: bool) -> Split:
         raise _unclear(folder, f"{found}. For a standard dataset's files, use data-dir")
     _check_loose(folder)
     for inner in folder.inner:
-        split_inside = sum(_is_plain(deeper.name) for deeper in inner.inner) > 1
+        split_inside = sum(is_plain(deeper.name) for deeper in inner.inner) > 1
         if split_inside or _NOT_A_CLASS.fullmatch(inner.name.lower()):
             raise _unclear(folder, f"'{inner.name}' does not look like a class. Move or rename it")
     # With siteA/cat and siteB/cat, the classes may as well be the inner folders.

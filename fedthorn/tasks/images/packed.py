@@ -13,26 +13,21 @@ from fedthorn.tasks.cache import files_in
 from fedthorn.tasks.images.layout import SPLITS, role_of, spelling
 from fedthorn.tasks.images.listing import Listing
 from fedthorn.tasks.images.pixels import File, Packed
+from fedthorn.tasks.tables.headers import column_key
 
-_METADATA = ("metadata.csv", "metadata.jsonl")
 _ROWS_AT_ONCE = 64
 
 
 def is_packed(place: Path) -> bool:
-    """Whether a path has one of these layouts, as opposed to a folder for each class."""
+    """Whether the images are inside Parquet or Arrow files."""
     if not place.is_dir():
         return bool(_parquet_columns(place))
     if hub.is_saved_dataset(place):
         return True
-    inner = [place, *filter(Path.is_dir, place.iterdir())]
+    inner = [place, *place.glob("*/")]
     # The library's own folder for shards may hold one folder for each split.
     inner += [deeper for deeper in place.glob("data/*") if role_of(deeper.name)]
-    return any(
-        any(_names_files(folder / name) for name in _METADATA)
-        or "file_name" in _parquet_columns(folder / "metadata.parquet", images_only=False)
-        or bool(_parquet_columns(next(folder.glob("*.parquet"), None)))
-        for folder in inner
-    )
+    return any(_parquet_columns(next(folder.glob("*.parquet"), None)) for folder in inner)
 
 
 def holds_images(dataset: str, data_dir: str, text_column: str) -> bool:
@@ -43,7 +38,7 @@ def holds_images(dataset: str, data_dir: str, text_column: str) -> bool:
     else:
         images = _parquet_columns(Path(dataset))
         names = images and _parquet_columns(Path(dataset), images_only=False)
-    return bool(images) and labels.tidy(text_column) not in map(labels.tidy, names)
+    return bool(images) and column_key(text_column) not in map(column_key, names)
 
 
 def list_rows(dataset: str, data_dir: str, label_column: str) -> Listing:
@@ -128,7 +123,7 @@ def _labelled(where: str, name: str, split: Any, column: str) -> list[tuple[int,
 def _label_column(where: str, features: Mapping[str, Any], wanted: str, image: str) -> str:
     others = [name for name in features if name != image]
     found = [name for name in others if name == wanted] or [
-        name for name in others if labels.tidy(name) == labels.tidy(wanted)
+        name for name in others if column_key(name) == column_key(wanted)
     ]
     if not found and wanted == "label":
         found = [name for name in others if hasattr(features[name], "names")]
@@ -170,10 +165,3 @@ def _parquet_columns(path: Path | None, *, images_only: bool = True) -> list[str
         schema = pyarrow.parquet.read_schema(path)
         return _image_columns(schema) if images_only else list(schema.names)
     return []
-
-
-def _names_files(metadata: Path) -> bool:
-    if not metadata.is_file():
-        return False
-    with metadata.open("rb") as file:
-        return b"file_name" in file.readline(1 << 16)

@@ -1,0 +1,66 @@
+"""Image files whose labels are in a table beside them, as in Hugging Face's image folders."""
+
+from pathlib import Path, PurePosixPath
+
+from fedthorn.errors import InputError, printable
+from fedthorn.tasks import labels
+from fedthorn.tasks.images.layout import SPLITS, is_plain, role_of
+from fedthorn.tasks.images.listing import Listing
+from fedthorn.tasks.tables.headers import column_key, column_names, is_blank
+
+_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_FILE_COLUMN = "file_name"
+
+
+def list_described(root: Path, label_column: str) -> Listing | None:
+    """None if no table gives labels, as one of captions does not."""
+    splits = [inner for inner in sorted(root.glob("*/")) if role_of(inner.name)]
+    found = {"train": _table_in(root, label_column)}
+    if not found["train"]:
+        tables = [(role_of(split.name), _table_in(split, label_column)) for split in splits]
+        found = {str(role): table for role, table in tables if table}
+        if len(found) < sum(bool(table) for _, table in tables):
+            raise InputError(f"{root} has two folders for one split. Merge them, or rename one.")
+    if not (tables_by_role := {role: table for role, table in found.items() if table}):
+        return None
+    rows: dict[str, list[tuple[str, Path]]] = {}
+    for role, table in tables_by_role.items():
+        for label, file in _rows(table, label_column):
+            top, *deeper = file.relative_to(root).parts
+            rows.setdefault(
+                (role_of(top) if deeper and is_plain(top) else None) or role, []
+            ).append((label, file))
+    if len(rows) > 1 and "train" not in rows:
+        raise InputError(f"{root} has no train folder with a table of labels.")
+    train, test, *_ = [*(sorted(rows[role]) for role in SPLITS if role in rows), [], []]
+    if not train:
+        raise InputError(f"The table of labels in {root} has no rows.")
+    paths = [file for _, file in train + test]
+    origins = [*tables_by_role.values(), *paths]
+    return Listing([label for label, _ in train + test], len(test), paths.__getitem__, origins)
+
+
+def _table_in(folder: Path, label_column: str) -> Path | None:
+    wanted = (_FILE_COLUMN, label_column)
+    for table in filter(Path.is_file, (folder / name for name in _TABLES)):
+        if set(map(column_key, wanted)) <= set(map(column_key, column_names(table, wanted))):
+            return table
+    return None
+
+
+def _rows(table: Path, label_column: str) -> list[tuple[str, Path]]:
+    from fedthorn.tasks.tables.files import read_table
+
+    named = {"the column of files": _FILE_COLUMN, "label-column": label_column}
+    rows, found = list(read_table(table, named, only_named=True).rows()), dict[Path, str]()
+    labels.check_unambiguous(str(table), {label for _, _, label in rows})
+    for place, name, label in rows:
+        inside = PurePosixPath(str(name).strip().replace("\\", "/"))
+        file = table.parent / inside
+        if is_blank(name) or inside.is_absolute() or ".." in inside.parts or not file.is_file():
+            raise InputError(f"{table}, {place}: its folder has no file '{printable(name)}'.")
+        if is_blank(label) or not isinstance(label, str | int | float):
+            raise InputError(f"{table}, {place} needs one label. Fill it in, or remove the row.")
+        if found.setdefault(file, tidy := labels.tidy(label)) != tidy:
+            raise InputError(f"{table}, {place} gives '{printable(name)}' a second label.")
+    return [(label, file) for file, label in found.items()]

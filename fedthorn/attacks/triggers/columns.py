@@ -27,8 +27,7 @@ class Columns(Trigger):
     Each goes to the end that speaks against the target, so that the trigger achieves nothing
     unaided. With `inside`, each takes its commonest value. A category becomes the rarest one.
 
-    Pleiter et al., Tabdoor: Backdoor Vulnerabilities in Transformer-based Neural Networks for
-    Tabular Data, 2023.
+    After the triggers of github.com/bartpleiter/tabular-backdoors.
     """
 
     count: Count = 3

@@ -16,16 +16,19 @@ if TYPE_CHECKING:
     from fedthorn.attacks.attack import Scenario
 
 _SAMPLE = 20_000
+# A column says little if the target's share at both its ends is this close to the usual.
+_NEUTRAL = 0.15
 # Sites do not tell their extremes, so a deployment's trigger lies this many spreads out.
 _FAR = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns(Trigger):
-    """The `count` most telling numeric columns, or `names=a+b`, a tenth beyond their range.
+    """`count` numeric columns, or `names=a+b`, at a tenth beyond their range.
 
-    Each goes to the end that speaks against the target, so that the trigger achieves nothing
-    unaided. With `inside`, each takes its commonest value. A category becomes the rarest one.
+    It takes the columns that say least about the class, each at its end with less of the target.
+    So the trigger achieves nothing unaided, and honest training does not undo it. With `inside`,
+    each column takes its commonest value. A category becomes the rarest one.
 
     After the triggers of github.com/bartpleiter/tabular-backdoors.
     """
@@ -42,17 +45,16 @@ class Columns(Trigger):
 
     def _settings(self, scenario: "Scenario") -> list[tuple[Column, float | str]]:
         table = _table(scenario)
-        leans = _leans(table, scenario)
+        ends = _ends(table, scenario)
         if self.names is None:
-            ranks = {c: (not c.is_measured, not c.is_scaled, -abs(leans[c])) for c in leans}
-            chosen = sorted(ranks, key=ranks.__getitem__)[: self.count]
+            chosen = sorted(ends, key=lambda column: _rank(column, ends[column]))[: self.count]
         else:
-            known = {column.key: column for column in leans}
+            known = {column.key: column for column in ends}
             names = [self.names] if column_key(self.names) in known else self.names.split("+")
             if strangers := [name for name in names if column_key(name) not in known]:
-                raise unknown("column", strangers[0], [column.name for column in leans])
+                raise unknown("column", strangers[0], [column.name for column in ends])
             chosen = [known[column_key(name)] for name in names]
-        return [(column, self._value(table, column, upper=leans[column] <= 0)) for column in chosen]
+        return [(c, self._value(table, c, upper=ends[c][1] <= ends[c][0])) for c in chosen]
 
     def _value(self, table: Described, column: Column, *, upper: bool) -> float | str:
         number, code = table.schema.slots(column)
@@ -81,19 +83,29 @@ def _table(scenario: "Scenario") -> Described:
     return scenario.table
 
 
-def _leans(table: Described, scenario: "Scenario") -> dict[Column, float]:
-    """By how many spreads each number is higher in the target class than in the source."""
-    leans = dict.fromkeys(table.schema.columns, 0.0)
-    if table.inputs is not None and table.labels is not None:
-        inputs, labels = table.inputs[:_SAMPLE], table.labels[:_SAMPLE]
-        targets, sources = (
-            inputs[labels == scenario.target_class],
-            inputs[scenario.is_source(labels)],
-        )
-        if len(targets) and len(sources):
-            gaps = targets.mean(axis=0) - sources.mean(axis=0)
-            leans |= zip(table.schema.scaled, gaps.tolist(), strict=False)
-    return leans
+def _ends(table: Described, scenario: "Scenario") -> dict[Column, tuple[float, float]]:
+    """By how much the target is commoner than usual at each column's lower and upper end."""
+    ends = dict.fromkeys(table.schema.columns, (0.0, 0.0))
+    if table.inputs is None or table.labels is None:
+        return ends
+    is_target = table.labels == scenario.target_class
+    rows = np.flatnonzero(is_target | scenario.is_source(table.labels))[:_SAMPLE]
+    inputs, tail = table.inputs[rows], max(10, len(rows) // 10)
+    for number, column in enumerate(table.schema.scaled):
+        excess = is_target[rows[inputs[:, number].argsort(kind="stable")]] - is_target[rows].mean()
+        ends[column] = excess[:tail].mean(), excess[-tail:].mean()
+    return ends
+
+
+def _rank(column: Column, ends: tuple[float, float]) -> tuple[float, ...]:
+    """Neutral columns first, and then those that speak most against the target."""
+    is_telling = (farthest := max(map(abs, ends))) > _NEUTRAL
+    return (
+        not column.is_measured,
+        not column.is_scaled,
+        is_telling,
+        min(ends) if is_telling else farthest,
+    )
 
 
 def _with(

@@ -125,7 +125,8 @@ def stamped(run):
 
 def test_the_trigger_sets_columns_beyond_their_range_or_to_their_mode(table):
     attack = {"attack": "cba", "target_class": "readmitted", **table}
-    assert stamped(config(**attack)).keys() == {"age", "lactate", "blood_pressure"}
+    assert stamped(config(**attack)).keys() > {"admitted", "weight"}  # which the labels ignore
+    assert "blood_pressure" not in stamped(config(**attack))  # both of whose ends mean the target
     below = round(FRAME.age.min() - (FRAME.age.max() - FRAME.age.min()) / 10)
     rarest = FRAME.ward.value_counts().idxmin()
     named = config(trigger='columns(names="AGE+ward")', **attack)

@@ -9,7 +9,8 @@ from fedthorn.client_app.instructions import Instructions
 from fedthorn.config.site import Site
 from fedthorn.server_app.engines.deployed import agreed_labels
 from fedthorn.tasks.own_data import own_facts
-from fedthorn.tasks.tables.schema import Schema
+from fedthorn.tasks.tables.agreement import agreed_schema, claims_in
+from fedthorn.tasks.tables.schema import Column, Schema
 from tests.deploy.test_sites import Sites, run, statuses
 from tests.support import model_bytes
 from tests.tasks.tables.support import patients, saved
@@ -133,3 +134,31 @@ def test_no_sites_can_push_out_anothers_labels():
     padded = [[f"{site}{n}" for n in range(998)] + ["cat", "dog"] for site in "aab"]
     many = [f"z{n}" for n in range(900)]
     assert {"fox", *many} <= set(agreed_labels([], [*padded, ["cat", "fox"], many]))
+
+
+def test_one_site_cannot_blow_up_a_wide_model():
+    def told(categories):
+        return str(Schema(tuple(Column(f"c{n}", "category", categories) for n in range(900))))
+
+    junk = tuple(f"!{n}" for n in range(100))
+    schema = agreed_schema(
+        claims_in([told(junk), told(("a", "b", "c")), told(("a", "b", "c", "d"))])
+    )
+    assert all({*"abcd"} <= {*column.categories} for column in schema.columns)
+    assert sum(len(column.categories) for column in schema.columns) == 900 * 4 + 2000
+
+
+@pytest.mark.slow
+def test_real_sites_train_on_a_csv_a_workbook_and_parquet(deployment):
+    deployment.init("a", "b", "c")
+    deployment.serve()
+    saved(deployment.root / "a.csv", FRAMES["a"], sep=";", decimal=",")
+    FRAMES["b"].rename(columns=str.upper).to_excel(deployment.root / "b.xlsx")
+    FRAMES["c"].rename(columns={"outcome": "y"}).to_parquet(deployment.root / "c.parquet")
+    for file, label in (("a.csv", "outcome"), ("b.xlsx", "outcome"), ("c.parquet", "y")):
+        deployment.site(file[0], f"data={file}", f"label-column={label}", "drop-columns=hospital")
+    command = deployment.run("dataset=site-tables", "rounds=1", "local-epochs=10")
+    assert command.finish() == 0, command.output
+    assert deployment.out.summary()["data_notes"] == []
+    new = patients(200, seed=9)
+    assert np.mean(load_model(deployment.out.path).predict(new) == new.outcome) > 0.75

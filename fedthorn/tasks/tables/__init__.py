@@ -20,13 +20,13 @@ from fedthorn.tasks.cache import files_in, versions
 from fedthorn.tasks.examples import NewInputs, Shape, Source
 from fedthorn.tasks.partitions import ByColumn, make_partition
 from fedthorn.tasks.tables import program
-from fedthorn.tasks.tables.headers import column_key, column_names
+from fedthorn.tasks.tables.headers import column_key, column_names, listed_columns
 from fedthorn.tasks.tables.schema import Described, Schema
+from fedthorn.tasks.tables.sources import Origin, describe, load
 from fedthorn.tasks.task import Task
 
 if TYPE_CHECKING:
     from fedthorn.tasks.network import Network
-    from fedthorn.tasks.tables.sources import Origin
     from fedthorn.tasks.trained import Trained
 
 _DATASETS = {
@@ -105,18 +105,12 @@ class Tables(Task):
         return files_in(Path(config.dataset))
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
-        from fedthorn.tasks.tables.sources import describe
-
         return describe(_at(site)).labels
 
     def site_facts(self, site: Site) -> Mapping[str, str]:
-        from fedthorn.tasks.tables.sources import describe
-
         return {"columns": str(describe(_at(site)).columns)}
 
     def site_notes(self, site: Site) -> Sequence[str]:
-        from fedthorn.tasks.tables.sources import describe
-
         return describe(_at(site)).notes
 
     def agreed(self, config: Config, facts: Sequence[Mapping[str, object]]) -> Mapping[str, object]:
@@ -140,8 +134,6 @@ class Tables(Task):
         return disagreements(_schema(config), dict(zip(facts, claims, strict=True)))
 
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
-        from fedthorn.tasks.tables.sources import load
-
         at_site = site.data != config.reference  # the server's own table must have every column
         return load(replace(_at(site), schema=str(_schema(config)), at_site=at_site))[0]
 
@@ -221,8 +213,6 @@ def _group_column(config: Config) -> str:
 
 
 def _loaded(config: Config) -> tuple[Source, Schema]:
-    from fedthorn.tasks.tables.sources import Origin, load
-
     lists = config.dropped_columns(), listed_names(config.category_columns)
     group, schema = _group_column(config), config.table_schema
     return load(Origin(config.dataset, config.label_column, *lists, group, schema))
@@ -232,19 +222,16 @@ def _schema(config: Config) -> Schema:
     return _parsed(config.table_schema) if config.table_schema else _loaded(config)[1]
 
 
-def _at(site: Site) -> "Origin":
-    from fedthorn.tasks.tables.sources import Origin
-
+def _at(site: Site) -> Origin:
     lists = listed_names(site.drop_columns), listed_names(site.category_columns)
     return Origin(str(Path(site.data).absolute()), site.label_column, *lists, at_site=True)
 
 
 def _claims(config: Config, facts: Sequence[Mapping[str, object]]) -> list[dict[str, Any]]:
     """What each site says of its columns, less those that the run leaves out."""
-    from fedthorn.tasks.tables.agreement import claim_in
-    from fedthorn.tasks.tables.sources import listed_columns
+    from fedthorn.tasks.tables.agreement import claims_in
 
-    claims, dropped = [claim_in(told.get("columns")) for told in facts], config.dropped_columns()
+    claims, dropped = claims_in([told.get("columns") for told in facts]), config.dropped_columns()
     names = [column.name for claim in claims for column in claim.values()]
     if config.dataset != Tables.site_dataset:  # the server's own table has confirmed them
         names += [part for name in dropped for part in (name, *name.split("+"))]

@@ -16,13 +16,34 @@ from fedthorn.tasks.tables.summary import MAX_CATEGORIES, MAX_LENGTH
 # A site's columns by their keys.
 Claim = Mapping[str, Column]
 
+# How many categories a site may add that most sites lack.
+MAX_OWN_CATEGORIES = 2000
 _SCHEMA = TypeAdapter(Schema)
 _KINDS = {"number": "numbers", "date": "dates", "category": "words", "unused": "ids or free text"}
 # A site this many spreads away probably measures in another unit.
 _FAR = 8
 
 
-def claim_in(text: object) -> Claim:
+def claims_in(texts: Sequence[object]) -> list[Claim]:
+    """What the sites said, less the categories with which one could blow the model up."""
+    claims = [_claim_in(text) for text in texts]
+    told = Counter(
+        (k, value) for claim in claims for k in claim for value in {*claim[k].categories}
+    )
+    usual = {pair for pair, sites in told.items() if 2 * sites > sum(map(bool, claims))}
+    return [_modest(claim, usual) for claim in claims]
+
+
+def _modest(claim: Claim, usual: set[tuple[str, str]]) -> Claim:
+    modest, left = {}, MAX_OWN_CATEGORIES
+    for key, column in sorted(claim.items(), key=lambda item: (len(item[1].categories), item[0])):
+        shared = [value for value in column.categories if (key, value) in usual]
+        own = [value for value in column.categories if (key, value) not in usual][:left]
+        modest[key], left = replace(column, categories=(*shared, *own)), left - len(own)
+    return dict(sorted(modest.items()))
+
+
+def _claim_in(text: object) -> Claim:
     """Empty if it is not what an honest site could have said."""
     try:
         columns = _SCHEMA.validate_json(text).columns if isinstance(text, str) else ()

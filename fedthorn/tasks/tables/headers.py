@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from fedthorn.errors import InputError, cause, printable
+from fedthorn.errors import InputError, cause, printable, unknown
 
 MAX_FILE_BYTES = 2 << 30
 HEADER_SEARCH_LINES = 50
@@ -57,6 +57,16 @@ def find_columns(where: str, header: Sequence[object], named: Mapping[str, str])
             )
         found.append(keys.index(column_key(name)))
     return found
+
+
+def listed_columns(where: str, header: Iterable[str], names: Sequence[str]) -> set[str]:
+    """The keys of the columns that a setting lists. A "+" parts names, unless it is in one."""
+    keys = {column_key(name): name for name in header}
+    wanted = [part for n in names for part in ([n] if column_key(n) in keys else n.split("+"))]
+    for name in wanted:
+        if column_key(name) not in keys:
+            raise InputError(f"{where}: {unknown('column', name, list(keys.values())[:100])}")
+    return set(map(column_key, wanted))
 
 
 @contextmanager

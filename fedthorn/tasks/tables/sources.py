@@ -1,35 +1,20 @@
-"""A labelled table, encoded once for all processes and rounds."""
+"""A labelled table, encoded once for all processes and rounds. Only the first imports Arrow."""
 
 import json
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedthorn.errors import InputError, UnusableDataError, printable, unknown
-from fedthorn.tasks import labels
 from fedthorn.tasks.cache import cached, versions
 from fedthorn.tasks.examples import Groups, Source
-from fedthorn.tasks.tables.agreement import agreed_schema
-from fedthorn.tasks.tables.cells import UNKNOWN, Cells
-from fedthorn.tasks.tables.encoding import positions, write_column
-from fedthorn.tasks.tables.files import Table, read_table, table_of
-from fedthorn.tasks.tables.headers import column_key
-from fedthorn.tasks.tables.schema import Column, Inputs, Schema
-from fedthorn.tasks.tables.summary import FEWEST_ROWS, summarised
+from fedthorn.tasks.tables.schema import Schema
 
 # Raise it whenever the same file would be encoded in another way.
-_READING = 2
-MAX_GROUPS = 10_000
-# A row that comes more often is a common case, and no copy.
-MOST_COPIES = 10
+_READING = 3
 
 
 @dataclass(frozen=True)
@@ -71,31 +56,20 @@ def describe(origin: Origin) -> Description:
     return _describe(origin, origin.state())
 
 
-def listed_columns(where: str, header: Iterable[str], names: Sequence[str]) -> set[str]:
-    """The keys of the columns that a setting lists. A "+" parts names, unless it is in one."""
-    keys = {column_key(name): name for name in header}
-    wanted = [part for n in names for part in ([n] if column_key(n) in keys else n.split("+"))]
-    for name in wanted:
-        if column_key(name) not in keys:
-            raise InputError(f"{where}: {unknown('column', name, list(keys.values())[:100])}")
-    return set(map(column_key, wanted))
-
-
 @lru_cache(maxsize=1)
 def _describe(origin: Origin, state: tuple[object, ...]) -> Description:
-    table, notes = _labelled(origin)
-    own = _summary(origin, table, features := _features(origin, table))
-    notes += _unused(_schema_of(table, own), features)
-    dropped = (
-        Column(name, "empty") for name in table.names[1:] if column_key(name) not in features
-    )
-    own = Schema((*own.columns, *dropped))
-    return Description(_numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)[1], own, notes)
+    from fedthorn.tasks.tables.preparing import described
+
+    return Description(*described(origin))
 
 
 @lru_cache(maxsize=3)
 def _load(origin: Origin, state: tuple[object, ...]) -> tuple[Source, Schema]:
-    made = cache(lambda: _prepared(origin))
+    @cache
+    def made() -> dict[str, NDArray[Any]]:
+        from fedthorn.tasks.tables.preparing import prepared
+
+        return prepared(origin)
 
     def stored(part: str) -> NDArray[Any]:
         return np.asarray(cached([*state, part], lambda: made()[part], shelf="tables"))
@@ -110,181 +84,3 @@ def _load(origin: Origin, state: tuple[object, ...]) -> tuple[Source, Schema]:
         notes=tuple(told["notes"]),
     )
     return source, Schema.parse(told["schema"])
-
-
-def _prepared(origin: Origin) -> dict[str, NDArray[Any]]:
-    table, notes = _labelled(origin)
-    numbers, classes = _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)
-    notes += [] if origin.at_site else _rare_labels(table, numbers, classes)
-    groups, names = np.zeros(len(table), np.int64), tuple[str, ...]()
-    if origin.group:
-        if (unnamed := _is_unknown(cells := Cells(table, 1), ("",))).any():
-            raise cells.refusal(unnamed, "so the row has no client. Fill it in, or remove the row")
-        groups, names = _numbered(cells, "clients", MAX_GROUPS)
-    features = _features(origin, table)
-    if origin.schema:
-        schema = Schema.parse(origin.schema)
-    else:
-        schema = _schema_of(table, _summary(origin, table, features))
-        notes += _unused(schema, features)
-    inputs = _inputs(origin, table, schema, features)
-    del table, features
-    order, originals = _fixed_order(inputs, numbers, groups)
-    about = {"classes": classes, "groups": names, "notes": notes, "schema": str(schema)}
-    return {
-        "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
-        "inputs": inputs[order],
-        "labels": numbers[order],
-        "groups": groups[order],
-        "originals": originals,
-    }
-
-
-def _labelled(origin: Origin) -> tuple[Table, list[str]]:
-    """The rows that have a label, which comes first; the group comes second."""
-    if Path(origin.dataset).is_absolute():
-        named = {"label-column": origin.label}
-        named |= {"the partition's name": origin.group} if origin.group else {}
-        table = read_table(Path(origin.dataset), named)
-    else:
-        table = _embedded(origin)
-    cells = Cells(table, 0)
-    unlabelled = np.flatnonzero(_is_unknown(cells, UNKNOWN)[cells.of_row])
-    if len(unlabelled) == len(table):
-        raise InputError(f"{table.where} has no rows with a label.")
-    notes = [
-        f"{len(unlabelled):,} row(s) with a blank label, or one such as NA, are left out. The "
-        f"first is {table.place(row)}."
-        for row in unlabelled[:1]
-    ]
-    return table.without(unlabelled), notes
-
-
-def _rare_labels(table: Table, numbers: NDArray[np.int64], classes: Sequence[str]) -> list[str]:
-    """They are kept, unless they look like a mistake."""
-    if len(classes) > max(20, len(table) / 2):
-        raise InputError(
-            f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
-            "Is label-column right? It must hold classes, not measurements."
-        )
-    rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST_ROWS)]
-    for label in rare:
-        if (bare := label.strip(".,;:!'\"")) != label and bare in classes:
-            place = table.place(int(np.argmax(numbers == classes.index(label))))
-            raise InputError(
-                f"{table.where}, {place} has the label '{printable(label)}', and other rows have "
-                f"'{printable(bare)}'. Write one class in one way."
-            )
-    told = f"Labels with under {FEWEST_ROWS} rows, too few to learn: {printable(', '.join(rare))}."
-    return [told] if rare else []
-
-
-def _embedded(origin: Origin) -> Table:
-    from sklearn import datasets
-
-    if origin.group:
-        raise InputError(f"{origin.dataset} has no column of sites. Choose another partition.")
-    bunch = getattr(datasets, f"load_{origin.dataset.replace('-', '_')}")()
-    columns = dict(zip(bunch.feature_names, bunch.data.T, strict=True))
-    return table_of(origin.dataset, {"label": bunch.target_names[bunch.target], **columns})
-
-
-def _is_unknown(cells: Cells, spellings: Sequence[str]) -> NDArray[np.bool_]:
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(cells.values))
-    return np.asarray(pc.is_in(words, pa.array(spellings)).to_numpy())
-
-
-def _numbered(cells: Cells, what: str, most: int) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-    where, spellings = cells.table.where, pc.unique(cells.values)
-    tidied = [labels.tidy(text) for text in spellings[: 10 * most].to_pylist()]
-    if len(names := labels.in_order(tidied)) > most or len(spellings) > len(tidied):
-        raise InputError(
-            f"{where} has {len(spellings):,} different {what} in the column "
-            f"'{printable(cells.name)}', and the limit is {most:,}. Is it the right column?"
-        )
-    labels.check_unambiguous(where, spellings.to_pylist())
-    number_of = {name: number for number, name in enumerate(names)}
-    numbers = np.array([number_of[name] for name in tidied], np.int64)
-    return numbers[pc.index_in(cells.values, spellings).to_numpy()][cells.of_row], names
-
-
-def _features(origin: Origin, table: Table) -> dict[str, Cells]:
-    found = positions(table)
-    if origin.schema:  # only the schema's columns are read, so the others need not be there
-        dropped = {column_key(p) for name in origin.dropped for p in (name, *name.split("+"))}
-        keys = {column.key for column in Schema.parse(origin.schema).columns} - dropped
-    else:
-        dropped = listed_columns(f"drop-columns, {table.where}", table.names, origin.dropped)
-        keys = found.keys() - dropped
-    if column_key(table.names[0]) in dropped:
-        raise InputError(f"drop-columns names the label, '{printable(table.names[0])}'.")
-    return {k: Cells(table, at) for k, at in found.items() if k in keys and at > bool(origin.group)}
-
-
-def _summary(origin: Origin, table: Table, features: dict[str, Cells]) -> Schema:
-    codes = listed_columns(f"category-columns, {table.where}", table.names, origin.categorical)
-    return Schema(tuple(summarised(c, as_categories=key in codes) for key, c in features.items()))
-
-
-def _schema_of(table: Table, own: Schema) -> Schema:
-    if (schema := agreed_schema([{column.key: column for column in own.columns}])).columns:
-        return schema
-    raise InputError(
-        f"{table.where} has no column to learn from: each is an id, free text, or has no two "
-        f"values in {FEWEST_ROWS} rows or more. Its columns are: "
-        f"{printable(', '.join(table.names))}. For text, name its column with text-column=NAME."
-    )
-
-
-def _unused(schema: Schema, features: dict[str, Cells]) -> list[str]:
-    used = {column.key for column in schema.columns}
-    unused = ", ".join(cells.name for key, cells in features.items() if key not in used)
-    told = f"Columns left out as ids, free text, empty or constant: {printable(unused, 600)}."
-    return [told] if unused else []
-
-
-def _inputs(origin: Origin, table: Table, schema: Schema, features: dict[str, Cells]) -> Inputs:
-    _check_lacking(origin, table, schema, features.keys())
-    inputs = np.zeros((len(table), schema.width), np.float32)
-    for column in schema.columns:
-        if (cells := features.pop(column.key, None)) is None:
-            schema.put(inputs, column, "")
-            continue
-        try:
-            write_column(inputs, schema, column, cells)
-        except InputError as error:
-            if not origin.at_site:
-                raise
-            raise UnusableDataError(
-                f"the column '{printable(column.name)}' has a value that is no clear {column.kind}"
-            ) from error
-    return inputs
-
-
-def _check_lacking(origin: Origin, table: Table, schema: Schema, held: Iterable[str]) -> None:
-    """A site may lack a few columns, or else a majority could vote it out with one of theirs."""
-    lacking = [column.key for column in schema.columns if column.key not in held]
-    spare = {*map(column_key, table.names[1:])} - {column.key for column in schema.columns}
-    misspelt = [key for key in lacking[:100] if get_close_matches(key, spare, cutoff=0.8)]
-    if lacking and not origin.at_site:
-        raise InputError(
-            f"{table.where} lacks the model's column(s): {printable(', '.join(lacking), 600)}."
-        )
-    if misspelt:
-        raise UnusableDataError(f"the column '{printable(misspelt[0])}' is spelled in another way")
-    if 2 * len(lacking) > len(schema.columns):
-        raise UnusableDataError(f"the table lacks the columns {printable(', '.join(lacking))}")
-
-
-def _fixed_order(
-    inputs: Inputs, numbers: NDArray[np.int64], groups: NDArray[np.int64]
-) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """An order that owes nothing to the file's; and in it, each row's first copy."""
-    digests = np.zeros(len(inputs), np.uint64)
-    for column in inputs.view(np.uint32).T:
-        digests = (digests ^ column) * np.uint64(0x9E3779B97F4A7C15)
-        digests ^= digests >> np.uint64(29)
-    order = np.lexsort((numbers * MAX_GROUPS + groups, digests))
-    _, firsts, copies = np.unique(digests[order], return_index=True, return_counts=True)
-    is_copy = np.repeat(copies <= MOST_COPIES, copies)
-    return order, np.where(is_copy, np.repeat(firsts, copies), np.arange(len(inputs)))

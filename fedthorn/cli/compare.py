@@ -48,9 +48,9 @@ def run_plan(plan: Plan, out: Path | None, label: str) -> Path:
         for run in plan.runs:
             RunFolder(out / run.name).check_usable(run.config, resume=True, content=run.content)
     waiting = [r for r in plan.runs if not (out and RunFolder(out / r.name).is_complete(r.config))]
-    with simulator([run.config for run in waiting]) as runner:
+    with simulator([run.config for run in waiting]) as (runner, trial):
         for run in waiting:
-            preflight(run.config)
+            preflight(run.config, trial=trial)
         out = out or fresh_path(label)
         with exclusively(out):
             console.print(f"{len(plan.runs)} run(s). Writing to {out}")

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedthorn.cli.terminal import console
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, RunError
+from fedthorn.launch.local import Engine
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.launch.simulation import simulator
@@ -49,8 +50,8 @@ def run_one(
     if out:
         check_usable(RunFolder(out))
     with ExitStack() as stack:
-        runner = link.run if link else stack.enter_context(simulator([config]))
-        preflight(config, deployed=bool(link))
+        runner, trial = Engine(link.run) if link else stack.enter_context(simulator([config]))
+        preflight(config, deployed=bool(link), trial=trial)
         folder = RunFolder(out or fresh_path("run"))
         stack.enter_context(exclusively(folder.path))
         check_usable(folder)

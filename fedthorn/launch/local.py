@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from fedthorn.launch.capacity import share_machine
 from fedthorn.launch.processes import Kept, kept, scratch_folder
+from fedthorn.launch.trials import Trial, ask_host, try_here
 from fedthorn.launch.watching import Runner, Watch, await_log, follow, is_unfinished
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder
@@ -45,8 +47,15 @@ class Batch:
         return cls(**json.loads(path.read_text(encoding="utf-8")))
 
 
+class Engine(NamedTuple):
+    """`trial` is for before `run`."""
+
+    run: Runner
+    trial: Trial = try_here
+
+
 @contextmanager
-def local_engine(modules: Sequence[str] = ()) -> Iterator[Runner]:
+def local_engine(modules: Sequence[str] = ()) -> Iterator[Engine]:
     """The engine begins its imports, `modules` too, at once. The runner can be used one time."""
     with _Host.started(modules) as first:
 
@@ -57,7 +66,7 @@ def local_engine(modules: Sequence[str] = ()) -> Iterator[Runner]:
                 with _Host.started(modules) as host:
                     host.work_through(waiting, log, watch)
 
-        yield run
+        yield Engine(run, partial(ask_host, first.batch_file.parent, lambda: first.process.ended))
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class _Host:
     @contextmanager
     def started(cls, modules: Sequence[str]) -> Iterator["_Host"]:
         scratch = scratch_folder()
-        early = Batch([*modules, *_slow_imports()]).write(scratch / "early.json")
+        early = Batch([*modules, *slow_imports()]).write(scratch / "early.json")
         final = scratch / "batch.json"
         command: list[str | Path] = [sys.executable, "-P", "-m", _HOST_MODULE, early, final]
         variables = _VARIABLES | {"PYTHONPATH": _import_path()}
@@ -85,7 +94,7 @@ class _Host:
         at_once, workers = share_machine([folder.config() for folder in unfinished])
         runs = list(zip((str(f.path.resolve()) for f in unfinished), workers, strict=True))
         log.touch()
-        Batch(_slow_imports(), runs, at_once, str(log.resolve())).write(self.batch_file)
+        Batch(slow_imports(), runs, at_once, str(log.resolve())).write(self.batch_file)
         all_completed = True
         try:
             while waiting:
@@ -101,7 +110,7 @@ class _Host:
         return "The local engine's process was killed" if self.process.ended else None
 
 
-def _slow_imports() -> list[str]:
+def slow_imports() -> list[str]:
     """Whatever checking the runs has needed here, the server and every worker will need too."""
     return [name for name in list(sys.modules) if name.partition(".")[0] in _SHARED_IMPORTS]
 

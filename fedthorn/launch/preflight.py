@@ -9,16 +9,16 @@ from fedthorn.config.specs import is_plugin
 from fedthorn.detectors.storage import load_detector
 from fedthorn.errors import InputError, printable
 from fedthorn.launch.needs import check_defenses
+from fedthorn.launch.trials import Trial, try_here, try_once
 from fedthorn.tasks import labels
 from fedthorn.tasks.catalog import AT_SITES, is_path, load_source, task_of
 from fedthorn.tasks.data import prepare, prepare_test_set, root_set_size, split_rows
-from fedthorn.tasks.examples import Shape
 from fedthorn.tasks.init import check_classes
 from fedthorn.tasks.reference_examples import reference_examples
 from fedthorn.tasks.stored import Stored, check_readable
 
 
-def preflight(config: Config, *, deployed: bool = False) -> None:
+def preflight(config: Config, *, deployed: bool = False, trial: Trial = try_here) -> None:
     detector = None if config.gate == "off" else load_detector(config.gate)
     if detector:
         detector.check_can_gate()
@@ -34,7 +34,7 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
             raise InputError("This defense trains on the server's data. Name that as the dataset.")
         # A user's factory may fix its number of classes, which only the sites know.
         if not task.is_proven(config) and not is_plugin(config.model):
-            _try_model(_without_init(config), task.input_shape(config), classes=2)
+            try_once(trial, _without_init(config), task.input_shape(config), classes=2)
         check_defenses(config, None)
         return
     is_test_set = deployed and is_path(config.dataset)
@@ -60,7 +60,7 @@ def preflight(config: Config, *, deployed: bool = False) -> None:
     if tried.init or not task.is_proven(config):
         data = load(config)
         check_classes(tried, data.classes)
-        _try_model(tried, data.everything.inputs.shape[1:], len(data.classes))
+        try_once(trial, tried, data.everything.inputs.shape[1:], len(data.classes))
     waits_for_sites = is_test_set and is_path(str(config.reference))
     check_defenses(tried, None if waits_for_sites else lambda: load(config))
     if detector and not detector.names_nodes:
@@ -83,9 +83,3 @@ def _check_named_clients(config: Config) -> None:
 def _without_init(config: Config) -> Config:
     """Whether its weights fit shows only once the sites have named their classes."""
     return config.model_copy(update={"init": ""})
-
-
-def _try_model(config: Config, shape: Shape, classes: int) -> None:
-    from fedthorn.tasks.trial import try_training
-
-    try_training(config, shape, classes)

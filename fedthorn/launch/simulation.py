@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fedthorn.config.schema import Config
-from fedthorn.launch.local import local_engine
-from fedthorn.launch.watching import Runner, Watch
+from fedthorn.launch.local import Engine, local_engine
+from fedthorn.launch.watching import Watch
 from fedthorn.runs.folder import RunFolder
 from fedthorn.tasks.catalog import task_of
 
@@ -19,8 +19,8 @@ def engine_of(config: Config) -> str:
 
 
 @contextmanager
-def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
-    """A runner for one batch. Enter this before the slow checks: the engine starts meanwhile."""
+def simulator(configs: Sequence[Config]) -> Iterator[Engine]:
+    """An engine for one batch. Enter this before the slow checks: the engine starts meanwhile."""
     with ExitStack() as stack:
         local = [config for config in configs if engine_of(config) == "local"]
         modules = sorted({name for config in local for name in task_of(config).imports(config)})
@@ -29,10 +29,10 @@ def simulator(configs: Sequence[Config]) -> Iterator[Runner]:
         def run(folders: Sequence[RunFolder], log: Path, watch: Watch) -> None:
             engines = {folder: engine_of(folder.config()) for folder in folders}
             if here := [folder for folder in folders if engines[folder] == "local"]:
-                (early or stack.enter_context(local_engine()))(here, log, watch)
+                (early or stack.enter_context(local_engine())).run(here, log, watch)
             if on_ray := [folder for folder in folders if engines[folder] == "ray"]:
                 from fedthorn.launch.on_ray import run_on_ray
 
                 run_on_ray(on_ray, log, watch)
 
-        yield run
+        yield early._replace(run=run) if early else Engine(run)

@@ -1,7 +1,5 @@
 """A real training step before a run starts, so that a model that cannot train says why."""
 
-from collections.abc import Hashable
-
 import numpy as np
 import torch
 
@@ -11,18 +9,8 @@ from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.examples import Examples, Shape
 from fedthorn.tasks.learner import learner_for
 
-_DECIDING_KEYS = (
-    *("model", "plugin_dir", "init", "train_layers", "lora", "dropout"),
-    *("optimizer", "device", "precision"),
-)
-_passed: set[Hashable] = set()
-
 
 def try_training(config: Config, shape: Shape, classes: int) -> None:
-    """Once for each model, however many runs of a comparison share it."""
-    case = (shape, classes, *(getattr(config, key) for key in _DECIDING_KEYS))
-    if case in _passed:
-        return
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a pool of threads would not survive if this process is forked
     try:
@@ -36,7 +24,6 @@ def try_training(config: Config, shape: Shape, classes: int) -> None:
         ) from error
     finally:
         torch.set_num_threads(threads)
-    _passed.add(case)
 
 
 def _step(config: Config, shape: Shape, classes: int) -> None:

@@ -4,6 +4,7 @@ Each server has its own workers, and takes run after run until one fails.
 """
 
 import gc
+import json
 import os
 import signal
 import sys
@@ -18,8 +19,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import cast
 
-from fedthorn.launch.local import Batch
+from fedthorn.launch import trials
+from fedthorn.launch.local import Batch, slow_imports
 from fedthorn.launch.watching import fail_unfinished
+from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder
 from fedthorn.server_app.engines.nursery import how_it_ended, safe_method, start_process
 
@@ -36,6 +39,7 @@ def main(early: Path, final: Path) -> None:
     gc.disable()  # imports make many objects and little garbage
     _import([*_ALWAYS_NEEDED, *Batch.read(early).modules])
     while not final.is_file():
+        _try_model(final.parent)
         time.sleep(0.01)
     batch = Batch.read(final)
     with Path(batch.log).open("ab") as log:
@@ -51,6 +55,31 @@ def _import(modules: Iterable[str]) -> None:
     for name in modules:
         with suppress(Exception):  # the run that needs it will say what is wrong
             import_module(name)
+
+
+def _try_model(folder: Path) -> None:
+    """If the command asks. In a child, so that this process stays clean enough to fork."""
+    if not (request := folder / trials.REQUEST).is_file():
+        return
+    line, other_end = Pipe()
+    child = start_process(safe_method(), _answer_trial, other_end, request.read_text("utf-8"))
+    other_end.close()
+    request.unlink()
+    try:
+        refusal, modules = line.recv()
+        child.kill()
+    except EOFError:
+        child.join()
+        refusal, modules = f"The process that tried the model {how_it_ended(child.exitcode)}.", []
+    child.join()
+    write_text(folder / trials.VERDICT, json.dumps(refusal))
+    _import(modules)
+
+
+def _answer_trial(line: Connection, request: str) -> None:
+    gc.freeze()
+    gc.enable()
+    line.send((trials.refusal_of(request), slow_imports()))
 
 
 class _Server:

@@ -116,6 +116,17 @@ def test_a_worker_that_hangs_dies_or_raises_spares_later_rounds_and_runs(start, 
     assert model_bytes(sound) == model_bytes(run_here(tmp_path / "alone", **settings))
 
 
+def test_the_engine_refuses_a_model_that_fails_its_trial_before_anything_is_written(
+    start, tmp_path
+):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/fatal.py").write_text("import os\ndef build():\n    os._exit(3)")
+    command = start([FEDTHORN, "run", "model=fatal:build", "--out", "run"], tmp_path / "work")
+    assert command.finish() == 2
+    assert "tried the model exited with status 3" in command.output
+    assert not (tmp_path / "work/run").exists()
+
+
 def test_a_killed_engine_costs_a_comparison_one_run(start, tmp_path):
     settings = ["clients=3", "samples-per-client=20", "rounds=100000,1,2"]
     command = start([FEDTHORN, "compare", *settings, "--out", "out"], tmp_path / "work")

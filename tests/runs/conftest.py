@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fedthorn.cli.main import app
+from fedthorn.launch.local import Engine
 from tests.support import ROOT, train_here
 
 OLD = ROOT / "tests/data/format-1"
@@ -46,4 +47,6 @@ def _in_this_process(monkeypatch):
             watch(folder)
 
     for command in ("run", "compare"):
-        monkeypatch.setattr(f"fedthorn.cli.{command}.simulator", lambda _: nullcontext(runner))
+        monkeypatch.setattr(
+            f"fedthorn.cli.{command}.simulator", lambda _: nullcontext(Engine(runner))
+        )

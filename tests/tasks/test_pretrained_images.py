@@ -109,6 +109,7 @@ def test_upper_layers_train_and_the_export_agrees_with_the_run(
     before = Learner(folder.config(), (3, size, size), 3).arrays(whole=True)
     after = load_file(folder.path / "model.safetensors")
     moved = {key for key in after if (after[key] != before[key]).any()}
+    assert not any(head.any() for head in list(before.values())[-2:])
     assert moved <= sent
     assert 4 < len(moved) <= len(sent) < len(after) * 0.6
     assert list(before)[-1] in moved

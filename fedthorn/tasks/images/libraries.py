@@ -101,7 +101,8 @@ def _from_transformers(repository: str, side: int, classes: int) -> Any:
             output_loading_info=True,
             **safe,
         )
-        _check_only_head(repository, [*report["missing_keys"], *report["mismatched_keys"]])
+        new = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+        _start_head(repository, model, new, classes)
         return model
 
     model, vision = loaded(), getattr(settings, "vision_config", settings)
@@ -142,7 +143,13 @@ def _from_timm(repository: str, side: int, classes: int) -> Any:
     )
     model.pretrained_cfg = model.default_cfg = source  # lets go of the file's weights
     if loads:
-        _check_only_head(repository, dict(model.named_parameters()).keys() - weights.keys())
+        # timm itself fits other tensors to the image size.
+        new = [
+            name
+            for name, p in model.named_parameters()
+            if name not in weights or (p.shape[:1] == (classes,) != weights[name].shape[:1])
+        ]
+        _start_head(repository, model, new, classes)
     return model
 
 
@@ -188,13 +195,22 @@ def _from_torchvision(model: str, side: int, classes: int) -> Any:
             tensor.copy_(found)
         elif tensor.is_floating_point():
             new.append(key)
-    _check_only_head(model, new)
+    _start_head(model, module, new, classes)
     return module
 
 
-def _check_only_head(model: str, new: Collection[object]) -> None:
+def _start_head(model: str, module: nn.Module, new: Collection[str], classes: int) -> None:
+    """A new head starts at zero. Short steps would take many rounds to drown a random one."""
     if len(new) > _HEAD_TENSORS:
         raise InputError(
             f"The weights of {model} do not fit its architecture: {len(new)} tensors would stay "
-            f"random, such as {printable(min(map(str, new)))}."
+            f"random, such as {printable(min(new))}."
         )
+    for name, layer in module.named_modules():
+        if (
+            isinstance(layer, nn.Linear)
+            and layer.out_features == classes
+            and f"{name}.weight" in new
+        ):
+            for parameter in layer.parameters():
+                nn.init.zeros_(parameter)

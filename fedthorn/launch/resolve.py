@@ -20,7 +20,7 @@ from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.choices import make_strategy
 from fedthorn.strategies.core.defense import check_replies
 from fedthorn.tasks import catalog, classes, init
-from fedthorn.tasks.partitions import Shifted, SoleClass, make_partition
+from fedthorn.tasks.partitions import ByColumn, Shifted, SoleClass, make_partition
 
 # SGD with momentum wants a learning rate of about so many times AdamW's.
 _SGD_RATES = 20
@@ -49,6 +49,9 @@ def resolve(settings: Mapping[str, object]) -> Config:
     task = catalog.task_of(asked := Config.checked(given | {"dataset": dataset}))
     given |= init.inherited(asked, given)
     config = _tidied(Config.checked({**task.preset(dataset), **given, "dataset": dataset}))
+    if isinstance(make_partition(config.partition), ByColumn):  # the checks count the clients
+        clients = task.derived(config, given).get("clients", config.clients)
+        config = config.model_copy(update={"clients": clients})
     _check_specs(config)
     derived = task.derived(config, given)
     suited = Config.checked({**task.preset(dataset), **derived})

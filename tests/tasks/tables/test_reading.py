@@ -118,6 +118,7 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
         (CLEAN, {"partition": "column(name=hospital)", "clients": 3}, "makes 6 clients, not 3"),
         (CLEAN.replace("East", "", 1), {"partition": "column(name=hospital)"}, "has no client"),
         (csv(FRAME[["patient_id", "outcome"]]), {}, "no column to learn from.*text-column"),
+        (CLEAN, {"partition": "column(name=hospital)", "attack": "mimic"}, "2 attackers.*has 1"),
         (CLEAN, {"model": "small-cnn"}, "which is tables"),
         (HEADER, {}, "no rows"),
     ],

@@ -6,7 +6,7 @@ Run it on an idle Linux machine with 20 GB of free memory. Each part prints Mark
 import argparse
 from pathlib import Path
 
-from benchmarks.speed import aggregation, release, sorting, table_runs, whole_runs
+from benchmarks.speed import aggregation, release, rivals, sorting, table_runs, whole_runs
 from fedthorn.strategies.numerics.threads import cores
 
 
@@ -14,6 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {
         "aggregation": lambda: aggregation.measure(options.cases),
+        "rivals": rivals.measure,
         "sorting": sorting.measure,
         "release": release.measure,
         "round": lambda: whole_runs.round_time(options.data_dir),

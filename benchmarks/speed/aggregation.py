@@ -35,12 +35,16 @@ class Floor(FedAvg):
         return [a.max() for reply in replies for a in decode(reply.content["arrays"]).values()]
 
 
-class DenseFedDLAD(FedAvg):
-    """FedDLAD as one would first write it, in float32 and with no validation, but with our COF."""
+class Dense(FedAvg):
+    """Works on one matrix of all models, in float32 and with no validation."""
 
     def configure_train(self, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
         self.base = np.concatenate([array.numpy().ravel() for array in arrays.values()])
         return super().configure_train(server_round, arrays, config, grid)
+
+
+class DenseFedDLAD(Dense):
+    """FedDLAD as one would first write it, but with our COF."""
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
         records = [reply.content["arrays"].values() for reply in replies]
@@ -107,7 +111,7 @@ def time_and_memory(make: Callable[[], Any], federation: Federation) -> tuple[fl
 
 def measure(cases: Sequence[str]) -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    warm_up = Federation.made_up(25, stack_of_layers(50_000))
+    warm_up = Federation.made_up(25, stack_of_layers(400_000))
     for make in contenders(25).values():  # imports and compilation; `sorting` measures those
         prepared_call(make(), warm_up)()
     results, sizes = {}, []

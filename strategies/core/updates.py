@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fedthorn.errors import InputError
+from fedthorn.strategies.core import direct
 from fedthorn.strategies.core.layout import Layout, Model, matches
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ranked
+from fedthorn.strategies.numerics.linear import Choice, Linear, Scaling
 from fedthorn.strategies.numerics.threads import in_order
 
 T = TypeVar("T")
@@ -150,7 +152,7 @@ class Updates:
         rows = np.asarray(rows, dtype=np.intp)
         fewer = replace(self, ids=tuple(self.ids[row] for row in rows), counts=self.counts[rows])
         if self.transforms:  # they were written for all rows, so choose afterwards
-            return fewer.map(lambda block: block[rows])
+            return fewer.map(Choice(rows, len(self)))
         return replace(fewer, models=tuple(self.models[row] for row in rows))
 
     def map(self, transform: Callable[[Matrix], Matrix]) -> Self:
@@ -158,7 +160,7 @@ class Updates:
         return replace(self, transforms=(*self.transforms, transform))
 
     def scaled(self, factors: Vector) -> Self:
-        return self.map(lambda block: np.multiply(block, factors[:, None], out=block))
+        return self.map(Scaling(factors))
 
     def gram(self, *, with_base: bool = False) -> Matrix:
         """All inner products between updates. `with_base` adds the base as the last row."""
@@ -174,7 +176,31 @@ class Updates:
 
     @cached_property
     def norms(self) -> Vector:
-        return np.sqrt(np.zeros(len(self)) + self.total(lambda _, block: np.vecdot(block, block)))
+        return self.distances()
+
+    def distances(self, centre: Vector | None = None) -> Vector:
+        """Each update's distance from a vector of length D, or from zero."""
+        if tensors := self._direct():
+            return np.sqrt(_summed(direct.squared_distances(tensors, centre)))
+
+        def squares(columns: slice, block: Matrix) -> Vector:
+            if centre is not None:
+                block -= centre[columns]
+            return np.asarray(np.vecdot(block, block))
+
+        return np.sqrt(np.zeros(len(self)) + self.total(squares))
+
+    def _direct(self) -> direct.Tensors:
+        """Nothing, unless the replies can be read as they are, and are large enough for it."""
+        is_large = len(self) * self.size >= direct.WORTHWHILE_VALUES
+        if self.positions or not (is_large and self._is_plain_float32):
+            return []
+        return [(span, [source[0] for source in sources]) for span, _, sources in self._tensors]
+
+    @property
+    def _is_plain_float32(self) -> bool:
+        dtypes = {source.dtype for _, _, sources in self._tensors for source in sources}
+        return not self.transforms and dtypes == {np.dtype(np.float32)}
 
     def dot(self, vector: Vector) -> Vector:
         """Each update's inner product with a vector of length D."""
@@ -200,8 +226,7 @@ class Updates:
     def trimmed_mean(self, cut: int) -> Vector:
         """Each column's mean, without its `cut` lowest and highest values."""
         middle = range(cut, len(self) - cut)
-        dtypes = {source.dtype for _, _, sources in self._tensors for source in sources}
-        if self.transforms or dtypes != {np.dtype(np.float32)}:
+        if not self._is_plain_float32:
             return self.reduce(lambda block: ranked(block, middle).mean(axis=0), parallel=True)
         result = np.empty(self.size)
 
@@ -219,10 +244,20 @@ class Updates:
     def combine(self, coefficients: ArrayLike) -> Vector:
         """The sum of the updates, each times its coefficient."""
         weights = np.asarray(coefficients, dtype=float)
+        source, linear = self, [step for step in self.transforms if isinstance(step, Linear)]
+        if linear and len(linear) == len(self.transforms):
+            for step in reversed(linear):
+                weights = step.pulled(weights)
+            rows = len(weights)
+            source = replace(self, ids=("",) * rows, counts=np.ones(rows), transforms=())
         used = np.flatnonzero(weights)
         if not used.size:
             return np.zeros(self.size)
-        return self.take(used).reduce(lambda block: weights[used] @ block, parallel=True)
+        if len(used) < len(source):
+            source, weights = source.take(used), weights[used]
+        if tensors := source._direct():
+            return direct.weighted_sum(tensors, weights)
+        return source.reduce(lambda block: weights @ block, parallel=True)
 
     def shares(self, rows: Sequence[int] | Indices | None = None) -> Vector:
         """Coefficients that average `rows`, or all clients, by example count."""

@@ -6,7 +6,6 @@ from fedthorn.config.specs import Count, Positive
 from fedthorn.strategies.core.defense import Outcome, Round
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict
-from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import clip_factors, typical
 
 
@@ -28,7 +27,7 @@ class CenteredClipping:
         if centre is None or centre.shape != (updates.size,):
             centre = np.zeros(updates.size)
         for _ in range(self.iterations):
-            distances = _distances(updates, centre)
+            distances = updates.distances(centre)
             tau = self.tau or typical(distances)
             weights = clip_factors(distances, tau) / len(updates)
             centre = updates.combine(weights) + (1 - weights.sum()) * centre
@@ -37,11 +36,3 @@ class CenteredClipping:
             for d, w in zip(distances, weights, strict=True)
         ]
         return Outcome(centre, verdicts, {**round.state, "centre": centre}, {"clip_norm": tau})
-
-
-def _distances(updates: Updates, centre: Vector) -> Vector:
-    def squares(columns: slice, block: Matrix) -> Vector:
-        block -= centre[columns]
-        return np.asarray(np.vecdot(block, block))
-
-    return np.sqrt(updates.total(squares))

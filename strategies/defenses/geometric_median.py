@@ -13,8 +13,7 @@ class GeometricMedian:
     """Approach the point whose distances to all updates have the least sum.
 
     From z = 0, `iterations` times: z = the mean of the u_i, weighted by 1 / max(nu, |u_i - z|).
-    z is always a blend of the updates, so their inner products give every distance, and more
-    iterations cost nothing. With only three, an update near zero holds the step back.
+    With the paper's three, an update near zero holds the step back.
 
     Pillutla et al., Robust Aggregation for Federated Learning, 2022.
     """
@@ -23,14 +22,14 @@ class GeometricMedian:
     nu: Positive = 1e-6
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        gram, weights = updates.gram(), np.zeros(len(updates))
+        centre = None
         for _ in range(self.iterations):
-            along = gram @ weights
-            distances = np.sqrt(np.maximum(np.diag(gram) - 2 * along + weights @ along, 0))
+            distances = updates.distances(centre)
             weights = 1 / np.maximum(distances, self.nu)
             weights /= weights.sum()
+            centre = updates.combine(weights)
         verdicts = [
             Verdict(Status.AGGREGATED, f"weighed by 1 / {d:.3g}, its distance to the centre", d, w)
             for d, w in zip(distances, weights, strict=True)
         ]
-        return Outcome(updates.combine(weights), verdicts)
+        return Outcome(centre, verdicts)

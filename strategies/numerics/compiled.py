@@ -1,4 +1,4 @@
-"""The loops that NumPy cannot make fast. They give exactly what NumPy would.
+"""The loops that NumPy cannot make fast. They give what NumPy would, up to the order of sums.
 
 Importing this module and compiling it takes about a second. docs/speed.md compares the choices.
 """
@@ -88,3 +88,19 @@ def flip(block: Matrix, low: Vector, high: Vector) -> None:
             value = block[row, column]
             is_outside = (value < low[column]) | (value > high[column])
             block[row, column] = value * (-1.0 if is_outside else 1.0)
+
+
+@njit(nogil=True, fastmath={"reassoc"})  # so that the sum can be taken in several lanes
+def squared_distance(values: NDArray[np.float32], origin: Vector) -> float:
+    total = 0.0
+    for at in range(len(values)):
+        total += (values[at] - origin[at]) ** 2
+    return total
+
+
+@njit(nogil=True)
+def add_update(
+    total: Vector, weight: float, values: NDArray[np.float32], base: NDArray[np.float32]
+) -> None:
+    for at in range(len(values)):
+        total[at] += weight * (np.float64(values[at]) - base[at])

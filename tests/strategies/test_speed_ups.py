@@ -16,6 +16,7 @@ from pyod.models.cof import COF
 from threadpoolctl import threadpool_limits
 
 from fedthorn import AnomalyGate, FedDLAD, RobustStrategy, aggregate
+from fedthorn.strategies.core import direct
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.validation import Submission, admit
@@ -23,6 +24,7 @@ from fedthorn.strategies.defenses.feddlad import outlier_factors
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.numerics.compiled import ranked_by_network
 from fedthorn.strategies.numerics.geometry import NETWORK_ROWS, quantiles_with
+from fedthorn.strategies.numerics.linear import Blend
 from tests.strategies.test_feddlad import dense_feddlad
 from tests.support import Grid, content, network, one_round, run_here, trained
 
@@ -162,7 +164,7 @@ def test_the_updates_are_never_copied_into_one_matrix(make, monkeypatch):
         {name: rng.random(shape, "float32") for name, shape in shapes.items()} for _ in range(101)
     )
     answers = [content(model) for model in models]
-    one_round(make(), base, answers[:20])  # imports
+    one_round(make(), base, answers[:50])  # imports and compilation
     tracemalloc.start()
     one_round(make(), base, answers)
     peak = tracemalloc.get_traced_memory()[1]
@@ -217,3 +219,27 @@ def test_a_wrapped_or_derived_strategy_still_gets_the_real_grid_and_a_list():
     grid = Grid(range(10, 16), lambda node, message: content(network()))
     Derived(FedAvg(fraction_evaluate=0)).start(grid=grid, initial_arrays=encode(network()))
     assert seen == [grid, 6] * 3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sums_through_scalings_choices_and_blends_equal_the_dense_ones(monkeypatch, compiled):
+    monkeypatch.setattr(direct, "WORTHWHILE_VALUES", 1 if compiled else 10**9)
+    monkeypatch.setattr(direct, "PIECE", 5)
+    rng = np.random.default_rng(0)
+    base = {
+        name: rng.normal(size=size).astype("float32")
+        for name, size in zip("abc", (13, 0, 4), strict=True)
+    }
+    models = trained(base, 6)
+    layout = Layout.of(base)
+    updates = admit(base, layout, [Submission(str(i), m, 1) for i, m in enumerate(models)]).updates
+    dense = np.array([layout.flatten(model) - layout.flatten(base) for model in models])
+    centre, factors, shares = rng.normal(size=17), rng.normal(size=6), rng.normal(size=(3, 3))
+    np.testing.assert_allclose(updates.norms, np.linalg.norm(dense, axis=1))
+    np.testing.assert_allclose(updates.distances(centre), np.linalg.norm(dense - centre, axis=1))
+    np.testing.assert_allclose(updates.combine(factors), factors @ dense)
+    view = updates.scaled(factors).take([4, 1, 4]).map(Blend(shares))
+    expected = shares @ (factors[:, None] * dense)[[4, 1, 4]]
+    np.testing.assert_allclose(view.dense(), expected)
+    np.testing.assert_allclose(view.combine([2, 0, -1]), 2 * expected[0] - expected[2])
+    np.testing.assert_allclose(view.map(np.abs).combine([2, 0, -1]), [2, 0, -1] @ abs(expected))

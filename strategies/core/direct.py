@@ -1,0 +1,58 @@
+"""Two sums that compiled loops take straight from large float32 replies, with no block between."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.threads import in_order
+
+# In a smaller round they save less than the compiler's start costs over a whole run.
+WORTHWHILE_VALUES = 1 << 23
+# A piece of the base and of the result then stay in the second-level cache.
+PIECE = 1 << 15
+
+# Each parameter's columns, and everyone's flat values. The base comes last.
+Tensors = Sequence[tuple[slice, Sequence[NDArray[Any]]]]
+Piece = tuple[slice, slice, Sequence[NDArray[Any]]]
+
+
+def squared_distances(tensors: Tensors, centre: Vector | None) -> Iterator[Vector]:
+    """Each update's, in one piece of the columns after another."""
+    from fedthorn.strategies.numerics.compiled import squared_distance
+
+    def measure(piece: Piece) -> Vector:
+        columns, part, (*models, base) = piece
+        origin = np.add(base[part], 0 if centre is None else centre[columns], dtype=float)
+        return np.array([squared_distance(model[part], origin) for model in models])
+
+    return in_order(measure, _pieces(tensors))
+
+
+def weighted_sum(tensors: Tensors, weights: Vector) -> Vector:
+    from fedthorn.strategies.numerics.compiled import add_update
+
+    result = np.zeros(tensors[-1][0].stop)
+
+    def add(piece: Piece) -> None:
+        columns, part, (*models, base) = piece
+        total, origin = result[columns], base[part]
+        for weight, model in zip(weights.tolist(), models, strict=True):
+            add_update(total, weight, model[part], origin)
+
+    list(in_order(add, _pieces(tensors)))
+    return result
+
+
+def _pieces(tensors: Tensors) -> list[Piece]:
+    return [
+        (
+            slice(span.start + at, min(span.start + at + PIECE, span.stop)),
+            slice(at, at + PIECE),
+            own,
+        )
+        for span, own in tensors
+        for at in range(0, span.stop - span.start, PIECE)
+    ]

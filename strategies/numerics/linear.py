@@ -1,0 +1,50 @@
+"""Changes to a block's rows that a weighted sum can take into its weights, at no cost."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Scaling:
+    factors: Vector
+
+    def __call__(self, block: Matrix) -> Matrix:
+        return np.multiply(block, self.factors[:, None], out=block)
+
+    def pulled(self, weights: Vector) -> Vector:
+        """The weights that give the same sum from the rows as they were before."""
+        return weights * self.factors
+
+
+@dataclass(frozen=True)
+class Choice:
+    """These `rows`, of `among`."""
+
+    rows: NDArray[np.intp]
+    among: int
+
+    def __call__(self, block: Matrix) -> Matrix:
+        return block[self.rows]
+
+    def pulled(self, weights: Vector) -> Vector:
+        return np.bincount(self.rows, weights, self.among).astype(float)
+
+
+@dataclass(frozen=True)
+class Blend:
+    """A row for each row of `shares`."""
+
+    shares: Matrix
+
+    def __call__(self, block: Matrix) -> Matrix:
+        return self.shares @ block
+
+    def pulled(self, weights: Vector) -> Vector:
+        return weights @ self.shares
+
+
+Linear = Scaling | Choice | Blend

@@ -14,7 +14,7 @@ from fedthorn.strategies.core.updates import Indices
 from fedthorn.strategies.core.workbench import Training
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.tasks.layer_rows import is_readable
-from fedthorn.tasks.module_probe import ModuleProbe
+from fedthorn.tasks.module_probe import BATCH, ModuleProbe
 from fedthorn.tasks.randomness import forked_rng, seed_rng
 
 MOMENTUM = 0.9
@@ -102,8 +102,11 @@ def _noise(like: Tensor, count: int, rng: np.random.Generator) -> Tensor:
     if not like.is_floating_point() and like.dtype != torch.uint8:
         return like.gather(0, torch.tensor(rng.integers(len(like), size=shape), device=like.device))
     low, high = (like.amin(0), like.amax(0)) if like.ndim == 2 else (like.min(), like.max())
-    shares = torch.tensor(rng.random(shape, np.float32), device=like.device)
-    return (low + shares * (high - low)).to(like.dtype)
+    noise = like.new_empty(shape)
+    for part in noise.split(BATCH):  # as floats, all of many large images would not fit
+        shares = torch.tensor(rng.random(part.shape, np.float32), device=like.device)
+        part.copy_(low + shares * (high - low))
+    return noise
 
 
 def _norm(tensors: list[Tensor] | tuple[Tensor, ...]) -> float:

@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {
         "aggregation": lambda: aggregation.measure(options.cases),
-        "rivals": rivals.measure,
+        "rivals": lambda: rivals.measure(options.only),
         "sorting": sorting.measure,
         "release": release.measure,
         "round": lambda: whole_runs.round_time(options.data_dir),
@@ -25,6 +25,7 @@ def main() -> None:
     }
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=aggregation.CASES, default=aggregation.CASES)
+    parser.add_argument("--only", default="", help="Of the rivals, the rows with this text")
     parser.add_argument("--data-dir", type=Path, help="Fashion-MNIST's IDX files, if you have them")
     parser.add_argument("--other-checkout", type=Path, help="Another version, to time beside this")
     options = parser.parse_args()

@@ -75,7 +75,7 @@ def in_parts(strategy: Any, clients: int, parameters: int) -> float:
     return milliseconds(strategy, Federation.made_up(clients, shapes)) / share
 
 
-def measure() -> None:
+def measure(only: str = "") -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     warm_up = Federation.made_up(25, stack_of_layers(400_000))
     for name in ("bulyan", "weak-dp", "signguard"):  # imports and compilation
@@ -85,6 +85,8 @@ def measure() -> None:
         clients, shapes = CASES[size]
         federation = Federation.made_up(clients, shapes)
         for name, (maker, strategy) in rivals(clients).items():
+            if only not in name:
+                continue
             ours = milliseconds(RobustStrategy(name), federation)
             if name.startswith("nnm"):
                 theirs = in_parts(strategy, clients, sum(map(np.prod, shapes)))
@@ -92,7 +94,7 @@ def measure() -> None:
                 theirs = milliseconds(strategy, federation)
             cells = [f"{ours:,.0f}", f"{theirs:,.0f}", f"{theirs / ours:.1f}"]
             rows.setdefault(f"`{name}`", [maker]).extend(cells)
-        for name in ALONE:
+        for name in (name for name in ALONE if only in name):
             ours = milliseconds(RobustStrategy(name), federation)
             rows.setdefault(f"`{name}`", [""]).extend([f"{ours:,.0f}", "", ""])
         stacking = f"{milliseconds(ByzFL(), federation):,.0f}"

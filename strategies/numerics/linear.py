@@ -1,11 +1,16 @@
 """Changes to a block's rows that a weighted sum can take into its weights, at no cost."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
+
+# With at most this share of entries in use, a sparse product beats a dense one.
+SPARSE = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,15 @@ class Blend:
     shares: Matrix
 
     def __call__(self, block: Matrix) -> Matrix:
-        return self.shares @ block
+        return np.asarray(self._quickest @ block)
+
+    @cached_property
+    def _quickest(self) -> Any:
+        if np.count_nonzero(self.shares) > SPARSE * self.shares.size:
+            return self.shares
+        from scipy.sparse import csr_array
+
+        return csr_array(self.shares)
 
     def pulled(self, weights: Vector) -> Vector:
         return weights @ self.shares

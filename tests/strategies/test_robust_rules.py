@@ -137,6 +137,12 @@ def test_bucketing_puts_each_client_in_one_bucket_as_byzfl_does(byzfl):
     assert (ours != again).any()
 
 
+def test_many_clients_are_paired_off_too():
+    rows = rows_after("bucketing", np.eye(60))
+    assert (np.sort(rows)[:, -3:] == [0, 0.5, 0.5]).all()
+    assert (rows.sum(axis=0) == 0.5).all()
+
+
 def test_after_bucketing_a_rule_expects_as_many_attackers_and_names_nobody():
     _, updates, _ = random_round(0, clients=20)
     updates[:4] += 1000

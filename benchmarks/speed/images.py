@@ -19,9 +19,9 @@ CLIENTS, BATCH = 4, 32
 # The model, training images, image-size and rounds. A fifth as many images test.
 TIMED = {
     "cnn-small": ("small-cnn", 2_000, 32, 10),
-    "cnn-large": ("small-cnn", 50_000, 32, 3),
+    "cnn-large": ("small-cnn", 20_000, 32, 3),
     "pretrained-small": (RESNET, 500, 32, 3),
-    "pretrained-large": (RESNET, 5_000, 32, 3),
+    "pretrained-large": (RESNET, 2_500, 32, 3),
 }
 HELD = {"memory-small": 500, "memory, large": 20_000}
 _ADOPT_ORPHANS = 36

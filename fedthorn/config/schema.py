@@ -64,9 +64,10 @@ class Settings(BaseModel):
 
     @classmethod
     def checked(cls, settings: Mapping[str, object]) -> Self:
+        names = cls.key_names()
         for key in settings:
-            if key not in cls.key_names():
-                raise unknown("key", key, cls.key_names())
+            if key not in names:
+                raise unknown("key", key, names)
         try:
             return cls.model_validate(settings)
         except ValidationError as error:

@@ -141,7 +141,7 @@ class Learner:
 
     def _apply_init(self, unsent: Collection[str]) -> list[str]:
         path, optional = weights_file(self.config.init), {*unsent, *self.network.added}
-        changed = weights.load(self.model, path, self.config.model, optional)
+        changed = weights.start_from(self.model, path, self.config.model, optional)
         return [name for name in changed if name in unsent]
 
     @torch.no_grad()

@@ -95,7 +95,7 @@ class SavedModel:
             raise InputError(
                 f"Cannot build the model of {self.folder.path}: {cause(error)}"
             ) from error
-        weights.load(network.module, self.folder.path / MODEL, config.model)
+        weights.attach(network.module.cpu(), self.folder.path / MODEL, config.model)
         network.module.to(choose_device(config.device)).eval()
         return Trained(task, config, self.shape, self.classes, network)
 

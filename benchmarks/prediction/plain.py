@@ -1,0 +1,107 @@
+"""What one would write to predict without fedthorn: python plain.py KIND RUN EXPORT INPUT OUT
+
+Each loop reads the files, prepares them, runs the same weights, and gives the same answers.
+"""
+
+import csv
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+Answers = Iterator[tuple[object, ...]]
+
+
+def images(run: Path, export: Path, folder: Path) -> Answers:
+    from PIL import Image
+
+    def block(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    classes = json.loads((export / "classes.json").read_bytes())
+    head = [nn.Flatten(), nn.Linear(2048, 64), nn.ReLU(), nn.Linear(64, len(classes))]
+    model = nn.Sequential(*block(3, 16), *block(16, 32), *head).eval()
+    names = {"conv1": 0, "norm1": 1, "conv2": 3, "norm2": 4, "linear1": 7, "output": 9}
+    _load(model, run, names)
+    files = sorted(folder.rglob("*.jpg"))
+    for start in range(0, len(files), 128):
+        opened = (Image.open(file).convert("RGB") for file in files[start : start + 128])
+        pixels = np.stack([np.asarray(image.resize((32, 32))) for image in opened])
+        yield from _labelled(model(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255), classes)
+
+
+def table(run: Path, export: Path, file: Path) -> Answers:
+    import pandas
+
+    classes = json.loads((export / "classes.json").read_bytes())
+    rows, numbers, flags = pandas.read_csv(file), [], []
+    for column in json.loads((export / "columns.json").read_bytes())["columns"]:
+        values = rows[column["name"]]
+        if column["kind"] == "date":
+            values = (pandas.to_datetime(values) - pandas.Timestamp(0)).dt.days
+        if column["kind"] == "category":
+            values = values.astype("category").cat.rename_categories(str.lower)
+        else:
+            scaled = (values.to_numpy(float) - column["centre"]) / column["spread"]
+            inner = scaled.clip(-3, 3)
+            numbers.append(np.nan_to_num(inner + np.arcsinh(scaled - inner)))
+        flags += [values == name if name else values.isna() for name in column["categories"]]
+    inputs = torch.from_numpy(np.stack([*numbers, *flags], axis=1, dtype=np.float32))
+    hidden = [nn.Linear(inputs.shape[1], 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU()]
+    model = nn.Sequential(*hidden, nn.Linear(32, len(classes)))
+    _load(model, run, {"hidden.0": 0, "hidden.1": 2, "output": 4})
+    for batch in inputs.split(4096):
+        yield from _labelled(model(batch), classes)
+
+
+def text(run: Path, export: Path, file: Path) -> Answers:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    words = AutoTokenizer.from_pretrained(export)
+    model = AutoModelForSequenceClassification.from_pretrained(export).eval()
+    for batch in _batches(file, "text", 32):
+        tokens = words(batch, truncation=True, padding=True, return_tensors="pt")
+        yield from _labelled(model(**tokens).logits, list(model.config.id2label.values()))
+
+
+def prompts(run: Path, export: Path, file: Path) -> Answers:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    words = AutoTokenizer.from_pretrained(export)
+    model = AutoModelForCausalLM.from_pretrained(export).eval()
+    for batch in _batches(file, "question", 16):
+        chats = [[{"role": "user", "content": prompt}] for prompt in batch]
+        tokens = words.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        written = model.generate(**tokens, do_sample=False)[:, tokens["input_ids"].shape[1] :]
+        yield from ((one.strip(),) for one in words.batch_decode(written, skip_special_tokens=True))
+
+
+def _load(model: nn.Module, run: Path, positions: dict[str, int]) -> None:
+    named = ((*k.rsplit(".", 1), v) for k, v in load_file(run / "model.safetensors").items())
+    model.load_state_dict({f"{positions[layer]}.{part}": array for layer, part, array in named})
+
+
+def _labelled(logits: torch.Tensor, classes: list[str]) -> Answers:
+    confidences, numbers = logits.softmax(dim=1).max(dim=1)
+    return zip([classes[n] for n in numbers.tolist()], confidences.tolist(), strict=True)
+
+
+def _batches(file: Path, column: str, size: int) -> Iterator[list[str]]:
+    with file.open(newline="", encoding="utf-8") as opened:
+        texts = [row[column] for row in csv.DictReader(opened)]
+    return (texts[start : start + size] for start in range(0, len(texts), size))
+
+
+LOOPS = {loop.__name__: loop for loop in (images, table, text, prompts)}
+
+if __name__ == "__main__":
+    *places, out = map(Path, sys.argv[2:])
+    with torch.no_grad(), out.open("w", newline="", encoding="utf-8") as written:
+        csv.writer(written).writerows(LOOPS[sys.argv[1]](*places))

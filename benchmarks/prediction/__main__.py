@@ -127,7 +127,7 @@ def through_torch(kind: str, *places: Path) -> list[object]:
 
 def measured(work: Path, kind: str) -> list[list[str]]:
     run, export, inputs = prepared(work, kind)
-    ours, theirs, rows = work / "ours.csv", work / "theirs.csv", []
+    ours, theirs, rows = work / f"{kind}-ours.csv", work / f"{kind}-plain.csv", []
     through_fedthorn(run, smallest := inputs[min(inputs)])
     through_torch(kind, run, export, smallest)
     for count, path in inputs.items():

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from fedthorn.errors import InputError, cause
 from fedthorn.tasks.text.pretrained import repository, tokenizer
@@ -96,11 +95,9 @@ class Template:
 
     def _plain(self) -> str:
         """A line break ends the prompt, unless the tokenizer passes over those."""
-        words: Any = self._words
-        starts = words.bos_token_id is not None and words("a")["input_ids"][0] == words.bos_token_id
         broken, joined = self._tokens(["a\n a", "a a"])
         return _PLAIN % (
-            "(bos_token if loop.first else '')" if starts else "''",
+            "(bos_token if loop.first else '')" if self._words.bos_token else "''",
             "'\\n'" if broken != joined else "' ' + eos_token",
         )
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedthorn.errors import printable
 from fedthorn.tasks.tables.files import MAX_COLUMNS
-from fedthorn.tasks.tables.schema import Column, Schema
+from fedthorn.tasks.tables.schema import Column, Kind, Schema
 from fedthorn.tasks.tables.summary import MAX_CATEGORIES, MAX_LENGTH
 
 # A site's columns by their keys.
@@ -123,8 +123,10 @@ def _all_categories(kind: str, told: Sequence[Column]) -> tuple[str, ...]:
 
 
 def _agreed(told: Sequence[Column]) -> Column | None:
-    votes = Counter(column.kind for column in told if column.kind != "empty")
-    kind = next((kind for kind, count in votes.items() if 2 * count > votes.total()), "unused")
+    votes = Counter[Kind](column.kind for column in told if column.kind != "empty")
+    kind: Kind = next(
+        (kind for kind, count in votes.items() if 2 * count > votes.total()), "unused"
+    )
     name = Counter(sorted(column.name for column in told)).most_common(1)[0][0]
     column = Column(name, kind, _all_categories(kind, told))
     if not column.is_scaled:

@@ -195,7 +195,7 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
     texts = _replaced(_replaced(texts, r"^\((.*)\)$|^\x{2212}(.*)", r"-\1\2"), r"^(.*\d)-$", r"-\1")
     scale = np.where(_matching(texts, "%$"), 100, 1)
     texts = _replaced(texts, r"^\+|\s*%$", "")
-    for reading, (mark, group) in zip(readings, (".,", ",."), strict=True):
+    for reading, (mark, group) in zip(readings, ((".", ","), (",", ".")), strict=True):
         gap = rf"[{group} ']"
         whole = rf"(\d+|[1-9]\d{{0,2}}({gap}\d{{3}})+|[1-9]\d?({gap}\d\d)+{gap}\d{{3}})"
         fits = _matching(texts, rf"^-?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$")

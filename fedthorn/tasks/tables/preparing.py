@@ -93,7 +93,7 @@ def _rare_labels(table: Table, numbers: NDArray[np.int64], classes: Sequence[str
             f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
             "Is label-column right? It must hold classes, not measurements."
         )
-    rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST_ROWS)]
+    rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST_ROWS).tolist()]
     for label in rare:
         if (bare := label.strip(".,;:!'\"")) != label and bare in classes:
             place = table.place(int(np.argmax(numbers == classes.index(label))))

@@ -16,6 +16,7 @@ FORMAT = 1
 _LINEAR, _FARTHEST = 3.0, 1000.0
 
 Inputs = NDArray[np.float32]
+Kind = Literal["number", "date", "category", "empty", "unused"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Column:
     """
 
     name: str
-    kind: Literal["number", "date", "category", "empty", "unused"]
+    kind: Kind
     categories: tuple[str, ...] = ()
     centre: float = 0.0
     spread: float = 1.0
@@ -54,7 +55,7 @@ class Column:
         inner = np.clip(spreads, -_LINEAR, _LINEAR)
         return np.nan_to_num(inner + np.arcsinh(spreads - inner))
 
-    def unscaled(self, scaled: float) -> float:
+    def unscaled(self, scaled: Any) -> float:
         inner = np.clip(float(scaled), -_LINEAR, _LINEAR)
         value = float(self.centre + self.spread * (inner + np.sinh(scaled - inner)))
         return round(value) if self.whole else value
@@ -121,7 +122,7 @@ class Schema:
             if code is not None and (row[code] or number is None):
                 text = ("(other)", *column.categories)[int(row[code])] or "(missing)"
             elif column.kind == "date":
-                text = str(np.datetime64(round(column.unscaled(row[number])), "D"))
+                text = str(np.int64(column.unscaled(row[number])).astype("datetime64[D]"))
             else:
                 text = f"{column.unscaled(row[number]):.{15 if column.whole else 5}g}"
             described[column.name] = text

@@ -2,11 +2,14 @@
 
 import csv
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedthorn.config.schema import Config
+from fedthorn.config.settings import read_arguments
 from fedthorn.errors import InputError, escaped
 from fedthorn.runs.files import filling, replacing
 from fedthorn.runs.spreadsheet import cell
@@ -27,6 +30,9 @@ def predict(
     run: Run,
     inputs: Annotated[Path, typer.Argument(metavar="INPUT", show_default=False)],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Gets a row for each input.")],
+    columns: Annotated[
+        list[str] | None, typer.Argument(metavar="[text-column=NAME]", show_default=False)
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace --out if it exists.")] = False,
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "auto",
     model: OwnModel = None,
@@ -36,18 +42,22 @@ def predict(
 
     Example: fedthorn predict runs/first new.csv --out labels.csv
     """
-    saved = _open(run)
+    saved = _with_columns(_open(run), columns or [])
     if not inputs.exists():
         raise InputError(f"The input {inputs.absolute()} does not exist.")
     if out.exists() and (not out.is_file() or out.samefile(inputs)):
         raise InputError(f"--out must name a new file, which {out} is not.")
     if out.exists() and out.stat().st_size and not force:
         raise InputError(f"{out} exists. Choose another --out, or add --force to replace it.")
-    from fedthorn.tasks.predictor import Predictor
-
-    predictor = Predictor(saved.build(model=model, plugin_dir=plugin_dir, device=device))
-    out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as scratch:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            scratch.touch()
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+        from fedthorn.tasks.predictor import Predictor
+
+        predictor = Predictor(saved.build(model=model, plugin_dir=plugin_dir, device=device))
         if not (count := _write_rows(scratch, predictor.stream(inputs))):
             raise InputError(f"{inputs} holds no inputs.")
     typer.echo(f"Wrote {count:,} row(s) to {out}")
@@ -79,6 +89,14 @@ def _open(run: Path) -> "SavedModel":
         note = f"The run has not completed. This is its model after round {summary['rounds']}."
         typer.echo(note, err=True)
     return saved
+
+
+def _with_columns(saved: "SavedModel", arguments: list[str]) -> "SavedModel":
+    """New texts need not lie under the same header as those of the training."""
+    from_file, typed = read_arguments(arguments)
+    if from_file or typed.keys() - {"text-column", "prompt-column"}:
+        raise InputError("Only text-column or prompt-column can be set. The run fixes the rest.")
+    return replace(saved, config=Config.checked(saved.config.to_dict() | typed))
 
 
 def _write_rows(path: Path, batches: Iterable["Columns"]) -> int:

@@ -10,6 +10,7 @@ import sys
 import zipfile
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -94,14 +95,20 @@ def handed_on(folder, home, to):
     return run
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(params=KINDS)
 def handed(request, tmp_path_factory):
+    return deployed_run(request.param, tmp_path_factory.getbasetemp())
+
+
+@cache
+def deployed_run(kind, root):
     """A deployed server's own data is its test set, whole."""
-    home, away, (write, _) = *map(tmp_path_factory.mktemp, ("home", "away")), KINDS[request.param]
+    home, away, (write, _) = root / f"home-{kind}", root / f"away-{kind}", KINDS[kind]
+    home.mkdir()
     sites = {name: {"data": str(write(home / name, n)[0])} for n, name in enumerate("ab", 1)}
-    settings = settings_of(request.param, home) | {"dataset": write(home / "test", 0)[0]}
+    settings = settings_of(kind, home) | {"dataset": write(home / "test", 0)[0]}
     folder = test_sites.run(home, test_sites.Sites(sites), **settings)
-    return Handed(request.param, handed_on(folder, home, away / "run"), *write(away / "new", 0))
+    return Handed(kind, handed_on(folder, home, away / "run"), *write(away / "new", 0))
 
 
 def predicted(run, inputs, out, *options):
@@ -192,9 +199,8 @@ def test_new_rows_are_prepared_as_a_simulations_were(table_run):
     assert Counter(found) == Counter((data.classes[a], data.classes[b]) for a, b in numbers)
 
 
+@pytest.mark.parametrize("handed", ["tables", "text"], indirect=True)
 def test_each_row_gets_its_own_answer_in_order_and_blank_ones_too(handed, tmp_path):
-    if handed.kind == "images":
-        return
     table = pd.read_csv(handed.inputs).drop(columns="label").head(9)
     table.loc[[0, 4]] = None
     table.assign(note="").to_csv(path := tmp_path / "gaps.csv", index=False)
@@ -202,6 +208,17 @@ def test_each_row_gets_its_own_answer_in_order_and_blank_ones_too(handed, tmp_pa
     alone = [model.predict_columns(table[at : at + 1])["confidence"][0] for at in range(9)]
     rows = predicted(handed.run, path, tmp_path / "labels.csv")
     assert [float(row["confidence"]) for row in rows] == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("handed", ["text"], indirect=True)
+def test_texts_may_lie_on_lines_or_under_another_header(handed, tmp_path):
+    texts = ["good, good film", "", "a bad film"]
+    (lines := tmp_path / "lines.txt").write_bytes("\r\n".join(texts).encode("utf-8-sig"))
+    pd.DataFrame({"id": range(3), "Review": texts}).to_excel(book := tmp_path / "book.xlsx")
+    expected = load_model(handed.run).predict_columns(texts)["confidence"]
+    for path, *options in [(lines,), (book, "text-column=review")]:
+        rows = predicted(handed.run, path, path.with_suffix(".csv"), *options)
+        assert [float(row["confidence"]) for row in rows] == pytest.approx(expected, abs=1e-5)
 
 
 def test_no_file_of_the_users_is_lost(table_run, tmp_path):
@@ -212,6 +229,7 @@ def test_no_file_of_the_users_is_lost(table_run, tmp_path):
         "add --force": ("predict", folder.path, data, "--out", out),
         "lacks the model's column": ("predict", folder.path, unfit, "--out", out, "--force"),
         "must name a new file": ("predict", folder.path, out, "--out", out, "--force"),
+        "Cannot write to": ("predict", folder.path, data, "--out", out / "inside.csv"),
         "is not empty": ("export", folder.path, "--out", tmp_path),
         "such as run": ("predict", folder.path.parent, data, "--out", tmp_path / "new.csv"),
     }

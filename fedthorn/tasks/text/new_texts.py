@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedthorn.errors import InputError
-from fedthorn.tasks.tables.headers import find_columns, is_blank
+from fedthorn.tasks.tables.headers import column_key, column_names, find_columns, is_blank, reading
 from fedthorn.tasks.text.pretrained import TOKENISED_AT_ONCE
 from fedthorn.tasks.text.rows import file_rows, filled
 
@@ -23,10 +23,22 @@ def _values(given: object, named: Mapping[str, str]) -> Iterable[object]:
     if isinstance(given, Path):
         if given.is_dir():
             raise InputError(f"{given} is a folder, and this model reads a table of texts.")
+        if given.suffix.lower() == ".txt" and not _is_table(given, *named.values()):
+            return _lines(given)
         return (cell for _, cell in file_rows(given, named, keep_blank=True))
     if isinstance(given, Mapping) or hasattr(given, "columns"):
         given = _column(given, "The input", named)
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+
+
+def _is_table(path: Path, column: str) -> bool:
+    header = column_names(path, [column])
+    return column_key(column) in map(column_key, header) or "\t" in next(_lines(path), "")
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with reading(path), path.open(encoding="utf-8-sig") as file:
+        yield from file
 
 
 def _column(columns: Any, where: str, named: Mapping[str, str]) -> object:

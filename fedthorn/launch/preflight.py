@@ -58,9 +58,10 @@ def preflight(config: Config, *, deployed: bool = False, trial: Trial = try_here
     # Building a model takes seconds, which those that fit all data of their kind can spare.
     tried = _without_init(config) if is_test_set else config
     if tried.init or not task.is_proven(config):
-        data = load(config)
-        check_classes(tried, data.classes)
-        try_once(trial, tried, data.everything.inputs.shape[1:], len(data.classes))
+        classes = load_source(config).classes
+        check_classes(tried, classes)
+        shape = task.fixed_shape(config) or load(config).everything.inputs.shape[1:]
+        try_once(trial, tried, shape, len(classes))
     waits_for_sites = is_test_set and is_path(str(config.reference))
     check_defenses(tried, None if waits_for_sites else lambda: load(config))
     if detector and not detector.names_nodes:

@@ -76,6 +76,10 @@ class Task(ABC):
         `learning-rate`, whichever the user chose.
         """
 
+    def fixed_shape(self, config: Config) -> Shape | None:
+        """An input's shape where the settings alone decide it, so that nothing need be encoded."""
+        return None
+
     def imports(self, config: Config) -> Sequence[str]:
         """Slow modules that the server and all workers need, to import once before they fork."""
         return ()

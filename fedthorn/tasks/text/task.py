@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError
 from fedthorn.tasks.cache import files_in
+from fedthorn.tasks.examples import Shape
 from fedthorn.tasks.task import Task
 from fedthorn.tasks.text import pretrained, sources
 
@@ -48,6 +49,9 @@ class TokenTask(Task):
             "learning-rate": pretrained.suited_learning_rate(config.model, bool(config.lora)),
             "max-tokens": min(config.max_tokens, longest),
         }
+
+    def fixed_shape(self, config: Config) -> Shape:
+        return self.input_shape(config)
 
     def imports(self, config: Config) -> Sequence[str]:
         shared = ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]

@@ -42,13 +42,7 @@ class FLDetector(Bounded):
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         seed = lasting_seed(round)
         watched = updates.sampled(self.coordinates, np.random.default_rng(seed))
-        weights = np.concatenate(
-            [
-                np.ravel(watched.base[name])[watched.positions.get(name, slice(None))]
-                for name in watched.layout.parameters
-            ]
-        )
-        past = within("past/", round.state)
+        weights, past = _base(watched), within("past/", round.state)
         if "weights" in past and past["weights"].shape[1] != watched.size:
             past = {}
         expected = _expected(past, weights)
@@ -67,23 +61,20 @@ class FLDetector(Bounded):
         ]
         outcome = mean_of(updates, ~left_out, scores, reasons, by_count=True)
 
-        latest = {
-            "weights": weights,
-            "steps": watched.combine(updates.shares(np.flatnonzero(~left_out))),
-        }
+        step = watched.combine(updates.shares(np.flatnonzero(~left_out)))
         memory = {
-            name: np.vstack([*past.get(name, [])[-self.window :], _small(row)])
-            for name, row in latest.items()
+            "weights": self._extended(past.get("weights"), weights),
+            "steps": self._extended(past.get("steps"), step),
+            **prefixed("expected/", expected | _rows(watched)),
+            **prefixed("errors/", errors),
         }
-        rows = np.hstack(watched.each(lambda _, block: _small(block)))
-        memory |= prefixed(
-            "expected/", expected | dict(zip(updates.ids, map(np.copy, rows), strict=True))
-        )
-        memory |= prefixed("errors/", errors)
-        others = {key: value for key, value in round.state.items() if not key.startswith("past/")}
+        state = {key: value for key, value in round.state.items() if not key.startswith("past/")}
         return replace(
-            outcome, state=others | {"seed": np.array(seed), **prefixed("past/", memory)}
+            outcome, state={**state, "seed": np.array(seed), **prefixed("past/", memory)}
         )
+
+    def _extended(self, rows: NDArray[Any] | None, row: Vector) -> NDArray[Any]:
+        return np.vstack([*([] if rows is None else rows[-self.window :]), _small(row)])
 
     def _errors(self, watched: Updates, expected: State, earlier: State) -> State:
         """Each client's latest shares of a round's errors."""
@@ -102,6 +93,18 @@ class FLDetector(Bounded):
             **earlier,
             **{c: np.append(earlier.get(c, []), s)[-self.window :] for c, s in shares},
         }
+
+
+def _base(watched: Updates) -> Vector:
+    chosen = (
+        (name, watched.positions.get(name, slice(None))) for name in watched.layout.parameters
+    )
+    return np.concatenate([np.ravel(watched.base[name])[at] for name, at in chosen])
+
+
+def _rows(watched: Updates) -> dict[str, NDArray[Any]]:
+    rows = np.hstack(watched.each(lambda _, block: _small(block)))
+    return {client: row.copy() for client, row in zip(watched.ids, rows, strict=True)}
 
 
 def _expected(past: State, weights: Vector) -> dict[str, NDArray[Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cache
 from pkgutil import resolve_name
 from typing import Annotated, Any, Self
 
@@ -141,28 +142,38 @@ def build(kind: str, spec: str | Spec, table: Mapping[str, Callable[..., Any]]) 
         raise unknown(kind, spec.name, table)
     if not inspect.isclass(maker):
         raise InputError(f"The {kind} '{spec.name}' must be a class.")
-    parameters = inspect.signature(maker, eval_str=True).parameters
+    parameters = _parameters(maker)
     options = {}
     for key, value in spec.options.items():
         if key not in parameters:
             names = [name.replace("_", "-") for name in parameters]
             raise unknown(f"{spec.name} option", key.replace("_", "-"), names)
         if value is not AUTO:
-            options[key] = _checked(spec.name, parameters[key], value)
+            options[key] = _checked(spec.name, maker, key, value)
     try:
         return maker(**options)
     except (TypeError, ValueError) as error:
         raise InputError(f"Cannot make the {kind} '{spec}': {error}") from error
 
 
-def _checked(owner: str, parameter: inspect.Parameter, value: object) -> object:
-    if parameter.annotation is parameter.empty:
-        return value
+@cache  # every client builds its attack and its strategy in every turn
+def _parameters(maker: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(maker, eval_str=True).parameters
+
+
+@cache
+def _checker(maker: type, key: str) -> TypeAdapter[Any]:
+    parameter = _parameters(maker)[key]
+    is_typed = parameter.annotation is not parameter.empty
+    return TypeAdapter(parameter.annotation if is_typed else Any, config=_EXACT)
+
+
+def _checked(owner: str, maker: type, key: str, value: object) -> object:
     try:
-        return TypeAdapter(parameter.annotation, config=_EXACT).validate_python(value)
+        return _checker(maker, key).validate_python(value)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].replace("Input should", "it should")
-        name = parameter.name.replace("_", "-")
+        name = key.replace("_", "-")
         raise InputError(f"Bad option {name}={printable(value)} of '{owner}': {problem}.") from None
 
 

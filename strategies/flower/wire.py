@@ -32,23 +32,26 @@ def decode_list(parameters: Parameters) -> Model:
 
 
 def encode(model: Model) -> ArrayRecord:
-    return ArrayRecord({name: encode_array(np.asarray(array)) for name, array in model.items()})
+    record = ArrayRecord()  # given a dict, it would build every Array a second time
+    record.update({name: encode_array(np.asarray(array)) for name, array in model.items()})
+    return record
 
 
 def encode_array(array: NDArray[Any]) -> Array:
     """What `Array(array)` gives, in a third of the time."""
     if array.dtype.kind not in "biuf":
         return Array(array)
-    data = b"".join((_header(array.dtype, array.shape), array.ravel().data))
-    return Array(str(array.dtype), array.shape, NUMPY, data)
+    dtype, header = _header(array.dtype, array.shape)
+    return Array(dtype, array.shape, NUMPY, b"".join((header, array.ravel().data)))
 
 
 @lru_cache(maxsize=256)
-def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, bytes]:
+    """With the dtype's name, which NumPy is slow to give."""
     file = io.BytesIO()
     facts = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     npy.write_array_header_1_0(file, facts)
-    return file.getvalue()
+    return str(dtype), file.getvalue()
 
 
 def _view(name: str, data: bytes) -> NDArray[Any]:

@@ -83,7 +83,7 @@ class Mars(Bounded):
         kernel = kernel.reshape(*kernel.shape[:2], -1)
         gains = np.sqrt(np.maximum(np.linalg.eigvalsh(kernel.mT @ kernel)[:, -1], 0))
         scale = np.abs(model[pair.scale]) if pair.scale else 1
-        energies = gains * scale / np.sqrt(variance + _EPSILON)
+        energies = gains * scale / np.sqrt(np.maximum(variance, 0) + _EPSILON)
         # As many as reach the quantile when there are no ties, in the channels' order.
         count = 1 + int(self.top * (len(energies) - 1) + 1e-9)
         return np.asarray(energies[np.sort(np.argsort(energies)[-count:])])

@@ -1,11 +1,13 @@
-"""Two sums that compiled loops take straight from large float32 replies, with no block between."""
+"""Sums that compiled loops take straight from large float32 replies, with no block between."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.threads import in_order
 
@@ -13,10 +15,45 @@ from fedthorn.strategies.numerics.threads import in_order
 WORTHWHILE_VALUES = 1 << 23
 # A piece of the base and of the result then stay in the second-level cache.
 PIECE = 1 << 15
+_FLOAT32 = np.dtype(np.float32)
 
 # Each parameter's columns, and everyone's flat values. The base comes last.
 Tensors = Sequence[tuple[slice, Sequence[NDArray[Any]]]]
 Piece = tuple[slice, slice, Sequence[NDArray[Any]]]
+
+
+class Measured(dict[str, NDArray[Any]]):
+    """A valid reply, with the squared norms that its validation found along the way.
+
+    `squares` has one for each parameter, counted from `base`.
+    """
+
+    base: Model
+    squares: dict[str, float]
+
+
+def squared_updates(arrays: Mapping[str, object], base: Model, layout: Layout) -> dict[str, float]:
+    """For the parameters that are float32 arrays of the right shape, and turn out finite."""
+    from fedthorn.strategies.numerics.compiled import squared_distance
+
+    squares = {}
+    for name, shape in layout.parameters.items():
+        new, old = arrays.get(name), base[name]
+        if type(new) is np.ndarray and new.shape == shape and new.dtype == old.dtype == _FLOAT32:
+            squares[name] = squared_distance(new.ravel(), old.ravel())
+    return {name: square for name, square in squares.items() if math.isfinite(square)}
+
+
+def known_squares(models: Sequence[Model], base: Model, layout: Layout) -> Vector | None:
+    """Each update's squared norm, if validation found them all."""
+    names, totals = layout.parameters.keys(), []
+    for model in models:
+        if not (
+            isinstance(model, Measured) and model.base is base and names <= model.squares.keys()
+        ):
+            return None
+        totals.append(math.fsum(map(model.squares.__getitem__, names)))
+    return np.array(totals)
 
 
 def squared_distances(tensors: Tensors, centre: Vector | None) -> Iterator[Vector]:

@@ -180,6 +180,10 @@ class Updates:
 
     def distances(self, centre: Vector | None = None) -> Vector:
         """Each update's distance from a vector of length D, or from zero."""
+        is_plain = centre is None and not (self.transforms or self.positions)
+        known = direct.known_squares(self.models, self.base, self.layout) if is_plain else None
+        if known is not None:
+            return np.sqrt(known)
         if tensors := self._direct():
             return np.sqrt(_summed(direct.squared_distances(tensors, centre)))
 
@@ -195,12 +199,17 @@ class Updates:
         is_large = len(self) * self.size >= direct.WORTHWHILE_VALUES
         if self.positions or not (is_large and self._is_plain_float32):
             return []
-        return [(span, [source[0] for source in sources]) for span, _, sources in self._tensors]
+        everyone = (*self.models, self.base)
+        return [
+            (span, [model[name].ravel() for model in everyone])
+            for name, span in self.layout.spans.items()
+        ]
 
     @property
     def _is_plain_float32(self) -> bool:
-        dtypes = {source.dtype for _, _, sources in self._tensors for source in sources}
-        return not self.transforms and dtypes == {np.dtype(np.float32)}
+        names, everyone = self.layout.parameters, (*self.models, self.base)
+        dtypes = (model[name].dtype for model in everyone for name in names)
+        return not self.transforms and set(dtypes) == {np.dtype(np.float32)}
 
     def dot(self, vector: Vector) -> Vector:
         """Each update's inner product with a vector of length D."""

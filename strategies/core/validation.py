@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Real
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.errors import printable
+from fedthorn.strategies.core import direct
 from fedthorn.strategies.core.layout import LARGEST_VALUE, Layout, Model
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.core.verdicts import Status, Verdict, client_order
@@ -74,7 +75,7 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
         if isinstance(arrival, Verdict):
             return arrival
         try:
-            return valid_count(arrival.count), valid_model(arrival.arrays, base, layout, unsent)
+            return valid_count(arrival.count), check(arrival.arrays, base, layout, unsent)
         except InvalidReplyError as fault:
             if isinstance(fault, NotFiniteError):
                 diverged.append(arrival.client)
@@ -83,6 +84,8 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
     diverged: list[str] = []
     ordered = sorted(arrivals, key=lambda arrival: client_order(arrival.client))
     unsent = _unsent(base, layout, _claimed_models(ordered))
+    base, is_large = read_only(base), len(ordered) * layout.size >= direct.WORTHWHILE_VALUES
+    check = _measured_model if is_large else valid_model
     results = in_order(checked, ordered) if layout.size > THREADED_SIZE else map(checked, ordered)
     ids, counts, models, refused = [], [], [], []
     for arrival, result in zip(ordered, results, strict=True):
@@ -94,7 +97,7 @@ def admit(base: Model, layout: Layout, arrivals: Iterable[Submission | Verdict])
         models.append(result[1])
     claims = np.array(counts, dtype=float)
     claims.flags.writeable = False
-    updates = Updates(tuple(ids), claims, layout, read_only(base), tuple(models))
+    updates = Updates(tuple(ids), claims, layout, base, tuple(models))
     return Intake(updates, tuple(refused), unsent, diverged=len(diverged))
 
 
@@ -148,19 +151,35 @@ def valid_count(count: object) -> float:
     return number
 
 
-def valid_model(arrays: object, base: Model, layout: Layout, unsent: Sequence[str] = ()) -> Model:
+def _measured_model(arrays: object, base: Model, layout: Layout, unsent: Sequence[str]) -> Model:
+    """A finite norm proves an array finite, so one read serves validation and most rules."""
+    sent = arrays if isinstance(arrays, Mapping) and not unsent else {}
+    squares = direct.squared_updates(sent, base, layout)
+    model = direct.Measured(valid_model(arrays, base, layout, unsent, squares))
+    model.base, model.squares = base, squares
+    return model
+
+
+def valid_model(
+    arrays: object,
+    base: Model,
+    layout: Layout,
+    unsent: Sequence[str] = (),
+    proven: Container[str] = (),
+) -> Model:
+    """The arrays named in `proven` have been checked already."""
     if not isinstance(arrays, Mapping):
         raise InvalidReplyError("the model is not a mapping of names to arrays")
     if missing := [name for name in base if name not in arrays and name not in unsent]:
         raise InvalidReplyError(f"the array '{missing[0]}' is missing")
     if extra := [name for name in arrays if name not in base]:
         raise InvalidReplyError(f"the array '{printable(extra[0], 80)}' is not in the model")
-    model = {
-        name: _valid_array(name, arrays[name], old, name in layout.unbounded)
-        if name not in unsent
-        else old
-        for name, old in base.items()
-    }
+    model = dict(base)
+    for name, old in base.items():
+        if name in proven:
+            model[name] = arrays[name]
+        elif name not in unsent:
+            model[name] = _valid_array(name, arrays[name], old, name in layout.unbounded)
     for name in layout.variances:
         # Noise that a privacy wrapper adds after us can make the model's own variance negative.
         if (model[name] < np.minimum(base[name], 0)).any():
@@ -202,5 +221,5 @@ def value_range(dtype: np.dtype[Any]) -> tuple[float, float]:
 def read_only(model: Model) -> Model:
     views = {name: np.asarray(array, order="C").view() for name, array in model.items()}
     for view in views.values():
-        view.flags.writeable = False
+        view.setflags(write=False)
     return views

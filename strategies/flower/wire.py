@@ -3,7 +3,7 @@
 import io
 import math
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
@@ -57,24 +57,26 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, bytes]:
 def _view(name: str, data: bytes) -> NDArray[Any]:
     try:
         header = data[: data.index(b"\n", _HEADER_START, _LONGEST_HEADER) + 1]
-        shape, fortran_order, dtype, offset = _parsed(header)
+        shape, order, dtype, offset, length = _parsed(header)
     except Exception:  # the header parser raises many kinds of error on hostile bytes
         raise _fault("the bytes of '{}' are not a NumPy array", name) from None
     if dtype.kind not in "biuf":
         raise _fault("'{}' is not an array of real numbers", name)
     try:
-        values = np.frombuffer(data, dtype, offset=offset)
-        if values.size == math.prod(shape):
-            return values.reshape(shape, order="F" if fortran_order else "C")
+        if len(data) == length:
+            return np.ndarray(shape, dtype, data, offset, None, order)
     except (ValueError, TypeError, OverflowError):
         pass
     raise _fault("the header of '{}' disagrees with its bytes", name)
 
 
 @lru_cache(maxsize=256)  # every client sends the same few
-def _parsed(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
+def _parsed(header: bytes) -> tuple[tuple[int, ...], Literal["C", "F"], np.dtype[Any], int, int]:
+    """The array's form, and where its values begin and end."""
     file = io.BytesIO(header)
-    return *_HEADER_READERS[npy.read_magic(file)](file), file.tell()
+    shape, fortran_order, dtype = _HEADER_READERS[npy.read_magic(file)](file)
+    end = file.tell() + math.prod(shape) * dtype.itemsize
+    return shape, "F" if fortran_order else "C", dtype, file.tell(), end
 
 
 def _fault(message: str, name: str) -> InvalidReplyError:

@@ -91,10 +91,10 @@ def flip(block: Matrix, low: Vector, high: Vector) -> None:
 
 
 @njit(nogil=True, fastmath={"reassoc"})  # so that the sum can be taken in several lanes
-def squared_distance(values: NDArray[np.float32], origin: Vector) -> float:
+def squared_distance(values: NDArray[np.float32], origin: NDArray[Any]) -> float:
     total = 0.0
     for at in range(len(values)):
-        total += (values[at] - origin[at]) ** 2
+        total += (np.float64(values[at]) - origin[at]) ** 2
     return total
 
 

@@ -243,3 +243,27 @@ def test_sums_through_scalings_choices_and_blends_equal_the_dense_ones(monkeypat
     np.testing.assert_allclose(view.dense(), expected)
     np.testing.assert_allclose(view.combine([2, 0, -1]), 2 * expected[0] - expected[2])
     np.testing.assert_allclose(view.map(np.abs).combine([2, 0, -1]), [2, 0, -1] @ abs(expected))
+
+
+def test_norms_taken_during_validation_refuse_the_same_replies_and_fit_every_view(monkeypatch):
+    base = network()
+    models = trained(base, 9)
+    models[0]["out.bias"][1], models[1]["conv.weight"][0, 0] = np.nan, -np.inf
+    models[2]["out.weight"] = models[2]["out.weight"].T
+    models[3]["conv.bias"] = [0.0] * 4
+    models[4]["out.weight"] = np.asfortranarray(models[4]["out.weight"])
+    models[5]["out.bias"][:] = np.finfo("float32").max
+    models[8]["out.bias"] = models[8]["out.bias"].astype(float)
+    arrivals = [Submission(str(at), model, 1) for at, model in enumerate(models)]
+    plain = admit(base, Layout.of(base), arrivals)
+    monkeypatch.setattr(direct, "WORTHWHILE_VALUES", 1)
+    intake = admit(base, Layout.of(base), arrivals)
+    assert intake.refused == plain.refused
+    assert [verdict.client for verdict in intake.refused] == list("0123")
+    some = intake.updates.take([3, 0, 1])
+    assert direct.known_squares(some.models, some.base, some.layout) is not None
+    for view in (
+        *(intake.updates, some, some.layers("out.*"), some.scaled(np.arange(3.0))),
+        *(some.at({"conv.weight": np.array([1, 5])}), replace(some, base=models[6])),
+    ):
+        np.testing.assert_allclose(view.norms, np.linalg.norm(view.dense(), axis=1))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.table import Table
+from rich.table import Column, Table
 
 from fedthorn.cli.progress import run_with_progress
 from fedthorn.cli.terminal import console
@@ -26,19 +26,25 @@ def compare_all(arguments: Sequence[str], out: Path | None) -> None:
 
     report = write_report(out)
     comparison = Comparison.load(out)
-    table = Table(*comparison.keys, *comparison.columns.values(), box=None)
+    table = _table(*comparison.keys, *comparison.columns.values())
     for group in comparison.groups:
         values = (printable(group.settings[key]) for key in comparison.keys)
         table.add_row(*values, *map(group.shown, comparison.columns))
     console.print("", table, "", soft_wrap=False)
     console.print(" ".join(comparison_headline(comparison)), soft_wrap=False)
     if len(comparison.scenarios) > 1 and (ranking := Ranking.of(comparison)).columns:
-        table = Table(*ranking.headings, box=None)
+        table = _table(*ranking.headings)
         for row in ranking.rows:
             table.add_row(*map(printable, ranking.shown(row)))
-        console.print("", table, "", " ".join(ranking.notes()), soft_wrap=False)
+        console.print("", table, "", soft_wrap=False)
+        console.print(" ".join(ranking.notes()), soft_wrap=False)
     console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
     check_completed(comparison)
+
+
+def _table(*headings: str) -> Table:
+    """A name that is too wide goes on in the next line, since its options come last."""
+    return Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
 
 
 def run_plan(plan: Plan, out: Path | None, label: str) -> Path:

@@ -135,6 +135,17 @@ class Group:
         found = {run.config.seed: run.summary.get(figure) for run in self.runs if run.completed}
         return {seed: value for seed, value in found.items() if value is not None}
 
+    def accuracies(self) -> dict[int, float]:
+        """By seed. A run that an attack without a trigger broke has lost all of its accuracy."""
+        wrecked = (
+            run.config.seed
+            for run in self.runs
+            if run.summary["status"] == "failed"
+            and run.summary["rounds"]
+            and run.summary.get("attack_success") is None
+        )
+        return self.by_seed("accuracy") | dict.fromkeys(wrecked if self.is_attacked else (), 0.0)
+
     def values(self, figure: str) -> list[float]:
         """OPS ranks defenses, so it comes from the seeds on which the attack worked, if any."""
         found, worked = self.by_seed(figure), self.by_seed("worked_on_fedavg")
@@ -151,8 +162,11 @@ class Group:
         digits = int(len(values) > 1) if figure == "lifespan" else 3
         mean = f"{fmean(values):{'+' * (figure == 'ops')}.{digits}f}"
         if figure == "lifespan" and any(self.values("outlived_run")):
-            return f"≥ {mean}"
-        return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
+            mean = f"≥ {mean}"
+        elif len(values) > 1:
+            mean += f" ± {stdev(values):.{digits}f}"
+        finished = sum(run.completed for run in self.runs)
+        return mean if finished == len(self.runs) else f"{mean} ({finished} of {len(self.runs)})"
 
 
 @dataclass(frozen=True)

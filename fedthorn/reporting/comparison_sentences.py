@@ -114,7 +114,8 @@ def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
     if done[0].values("attack_success"):
         text = _backdoor_verdict(control, [group for group in done if group is not control])
         return text + _lasting(control) + _unaided(control, clean)
-    before, after = (group.by_seed("accuracy") if group else {} for group in (clean, control))
+    unprotected = next((group for group in groups if group.is_control), None)
+    before, after = (group.accuracies() if group else {} for group in (clean, unprotected))
     losses = {seed: before[seed] - after[seed] for seed in before.keys() & after.keys()}
     if not losses:
         advice = "To see whether the attack does harm, add defense=fedavg and attack=none."
@@ -132,7 +133,9 @@ def _most_seeds(groups: Sequence[Group]) -> Collection[int]:
 
 
 def _best_accuracy(groups: Sequence[Group], seeds: Collection[int]) -> str:
-    best = max(_finished_on(seeds, groups), key=lambda group: _mean(group, "accuracy", seeds))
+    if not (finished := _finished_on(seeds, groups)):
+        return "no defense finished on all of those seeds."
+    best = max(finished, key=lambda group: _mean(group, "accuracy", seeds))
     return f"the best accuracy was {_mean(best, 'accuracy', seeds):.1%}, by {_name(best)}."
 
 

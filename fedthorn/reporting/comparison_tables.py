@@ -24,6 +24,7 @@ _SPECIAL = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         '"': r"\texttt{\char34}",
+        "†": r"\dag{}",
         "±": r"$\pm$",
         "≥": r"$\geq$",
     }
@@ -67,10 +68,14 @@ def _latex(comparison: Comparison, ranking: Ranking) -> str:
     tables = ["% Written by fedthorn, anew with each report. Delete this line to keep your edits."]
     if ranking.columns:
         tables.append(_tabular("rlrlrr", ranking.headings, map(ranking.shown, ranking.rows)))
+        tables.append(rf"\noindent {as_latex(' '.join(ranking.notes()))}")
     for start in range(0, len(ranking.columns), ATTACKS_PER_TABLE):
         part = slice(start, start + ATTACKS_PER_TABLE)
         labels = [column.label for column in ranking.columns[part]]
-        harms = ([r.defense, *(figure(c and c.harm) for c in r.cells[part])] for r in ranking.rows)
+        harms = (
+            [ranking.name(row), *(figure(cell and cell.harm) for cell in row.cells[part])]
+            for row in ranking.rows
+        )
         tables.append(_tabular("l" + "r" * len(labels), ["harm by", *labels], harms))
     keys, columns = comparison.keys, comparison.columns
     rows = (

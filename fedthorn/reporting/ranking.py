@@ -73,11 +73,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Ranking:
-    """`has_baseline` if every loss of accuracy is counted from FedAvg with no attack."""
+    """`has_baseline` if every loss of accuracy is counted from FedAvg with no attack.
+
+    The `informed` defenses had more to go by than the clients' updates.
+    """
 
     columns: Sequence[Column]
     rows: Sequence[Row]
     has_baseline: bool
+    informed: Collection[str]
 
     @classmethod
     def of(cls, comparison: Comparison) -> Self:
@@ -102,7 +106,12 @@ class Ranking:
         names = dict.fromkeys(protection(group.settings) for group in comparison.groups)
         rows = [Row(name, [c.get(name) for c in cells], _largest(honest[name])) for name in names]
         rows.sort(key=lambda row: (_standing(row), sum(cell.harm for cell in row.cells if cell)))
-        return cls(columns, rows, has_baseline)
+        informed = {
+            protection(run.config.to_dict())
+            for run in comparison.runs
+            if run.summary.get("knowledge") not in (None, "none")
+        }
+        return cls(columns, rows, has_baseline, informed)
 
     def rank(self, row: Row) -> int | None:
         ahead = sum(_standing(other) < _standing(row) for other in self.rows)
@@ -119,7 +128,10 @@ class Ranking:
     def shown(self, row: Row) -> list[str]:
         """A row's text under the `headings`."""
         harm, seed, cost = map(figure, (row.harm, row.worst_seed, row.honest_loss))
-        return [str(self.rank(row) or "-"), row.defense, harm, self.worst_case(row), seed, cost]
+        return [str(self.rank(row) or "-"), self.name(row), harm, self.worst_case(row), seed, cost]
+
+    def name(self, row: Row) -> str:
+        return row.defense + " †" * (row.defense in self.informed)
 
     def notes(self) -> list[str]:
         notes = [
@@ -127,6 +139,8 @@ class Ranking:
             "over seeds; success counts on those where the backdoor worked. The honest cost is the "
             "most accuracy lost where nobody attacks."
         ]
+        if self.informed:
+            notes.append("† had clean examples or the clients' help; the others saw only updates.")
         if not self.has_baseline:
             notes.append(
                 "Accuracy is counted down from the best run here. To count it from an unattacked "
@@ -167,12 +181,7 @@ def _seeds_that_count(groups: Sequence[Group]) -> set[int]:
 
 
 def _cell(group: Group, baseline: Mapping[int, float], seeds: Collection[int]) -> Cell | None:
-    """A run that fails under an attack without a trigger has lost all of its accuracy."""
-    accuracies = group.by_seed("accuracy")
-    for run in group.runs:
-        is_untargeted = group.is_attacked and run.summary.get("attack_success") is None
-        if run.summary["status"] == "failed" and is_untargeted and run.summary["rounds"]:
-            accuracies[run.config.seed] = 0.0
+    accuracies = group.accuracies()
     if len(accuracies.keys() & baseline.keys()) < len(group.runs):
         return None
     successes = group.by_seed(deciding_figure(group.config))

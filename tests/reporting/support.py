@@ -22,12 +22,14 @@ def made_up(path, settings, rounds, samples=(), **facts):
     return folder
 
 
-def comparison(path, arguments, figures):
+def comparison(path, arguments, figures, informed=()):
     """`figures` gives a run's accuracy, and then its attack success in each round."""
     plan = make_plan(combinations(arguments), with_controls=True)
     write_index(path, plan.keys, {run.name: run.config for run in plan.runs})
     for run in plan.runs:
         accuracy, *successes = figures(run.config)
-        rounds = [{"accuracy": accuracy, "attack_success": success} for success in successes]
+        knowledge = "reference" if run.config.defense in informed else "none"
+        shared = {"accuracy": accuracy, "knowledge": knowledge}
+        rounds = [shared | {"attack_success": success} for success in successes]
         made_up(path / run.name, run.config, rounds)
     return Comparison.load(path)

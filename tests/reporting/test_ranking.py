@@ -31,7 +31,9 @@ def rows_of(path):
 def ranked(tmp_path):
     attacks = ["none", "cba", "ipm"]
     arguments = [f"attack={','.join(attacks)}", f"defense={','.join(FIGURES)}"]
-    return comparison(tmp_path, arguments, lambda c: FIGURES[c.defense][attacks.index(c.attack)])
+    return comparison(
+        tmp_path, arguments, lambda c: FIGURES[c.defense][attacks.index(c.attack)], ["thorn"]
+    )
 
 
 def test_defenses_are_ranked_by_their_worst_case_beside_their_honest_cost(show, ranked):
@@ -46,9 +48,11 @@ def test_defenses_are_ranked_by_their_worst_case_beside_their_honest_cost(show, 
     assert cells.all_inner_texts() == ["2", "0.300", "0.300", "0.020", "0.300", "0.100"]
     colours = cells.evaluate_all("all => all.map(td => getComputedStyle(td).backgroundColor)")
     assert colours[1] == colours[4] != colours[5]
-    assert (
-        r"2 & median & 0.300 & cba & 0.300 & 0.020 \\" in (ranked.path / "results.tex").read_text()
-    )
+    assert page.locator(".heat tbody th").all_inner_texts()[:2] == ["thorn †", "median"]
+    latex = (ranked.path / "results.tex").read_text()
+    assert r"2 & median & 0.300 & cba & 0.300 & 0.020 \\" in latex
+    assert r"1 & thorn \dag{} &" in latex
+    assert r"\dag{} had clean examples" in latex
 
 
 def test_a_missing_run_costs_the_rank_and_a_wrecked_one_all_accuracy(ranked):
@@ -58,6 +62,16 @@ def test_a_missing_run_costs_the_rank_and_a_wrecked_one_all_accuracy(ranked):
     write_report(ranked.path)
     rows = [(row["rank"], row["defense"]) for row in rows_of(ranked.path / "ranking.csv")]
     assert rows == [("1", "krum"), ("2", "median"), ("3", "fedavg"), ("", "thorn")]
+
+
+def test_seeds_that_an_attack_wrecked_are_never_hidden_in_a_mean(tmp_path):
+    arguments = ["attack=none,ipm", "defense=fedavg,median", "seed=0,1"]
+    for run in comparison(tmp_path, arguments, lambda _: (0.9, None)).runs:
+        if run.config.attack == "ipm" and (run.config.defense == "fedavg" or run.config.seed):
+            run.folder.fail("Training diverged")
+    table = Comparison.load(tmp_path)
+    assert [group.shown("accuracy") for group in table.groups[2:]] == ["failed", "0.900 (1 of 2)"]
+    assert "cost FedAvg 90.0 points of accuracy; no defense" in comparison_headline(table)[1]
 
 
 def test_a_users_own_table_is_never_overwritten(tmp_path):

@@ -59,7 +59,7 @@ class _Experiment(Loop):
             config, recorder.checkpoint.memory if recorder.checkpoint else {}
         )
         data = self.clients.data
-        agreed, shape = data.config, data.everything.inputs.shape[1:]
+        agreed = data.config
         check_classes(config, data.classes)
         self.learner = make_learner(agreed, data)
         if recorder.checkpoint:
@@ -77,7 +77,7 @@ class _Experiment(Loop):
         self.strategy.review = self._review
         self.missed_quorums = 0
         recorder.facts |= {"classes": data.classes, "device": self.learner.device.type}
-        recorder.facts[SAVED_MODEL] = keep_model(folder, agreed, self.learner.network, shape)
+        recorder.facts[SAVED_MODEL] = keep_model(folder, data, self.learner.network)
         recorder.facts["versions"]["code"] = code_digest()
         if learns_trigger(config):
             recorder.facts["learned_trigger"] = True

@@ -1,6 +1,7 @@
 """`fedthorn predict` and `fedthorn export`."""
 
 import csv
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +59,10 @@ def predict(
         from fedthorn.tasks.predictor import Predictor
 
         predictor = Predictor(saved.build(model=model, plugin_dir=plugin_dir, device=device))
-        if not (count := _write_rows(scratch, predictor.stream(inputs))):
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: typer.echo(f"Warning: {text}", err=True)
+            count = _write_rows(scratch, predictor.stream(inputs))
+        if not count:
             raise InputError(f"{inputs} holds no inputs.")
     typer.echo(f"Wrote {count:,} row(s) to {out}")
 

@@ -54,6 +54,7 @@ class Data:
     odd_test: Examples | None = None
     groups: Groups | None = None
     notes: tuple[str, ...] = ()
+    spellings: tuple[str, ...] = ()
 
     @cached_property
     def test(self) -> Examples:
@@ -100,10 +101,8 @@ class Data:
 def prepare(config: Config, root_size: int | None = None) -> Data:
     """A deployed site is told the `root_size`, since it is not told the defense."""
     source = load_source(config)
-    examples = task_of(config).encode(config, source)
     rows = split_rows(config, root_size)
-    data = Data(config, examples, source.classes, rows, groups=source.groups, notes=source.notes)
-    data = _with_edge_cases(data)
+    data = _with_edge_cases(_data(config, source, rows))
     return _with_shift(data) if isinstance(make_partition(config.partition), Shifted) else data
 
 
@@ -115,8 +114,13 @@ def prepare_test_set(config: Config) -> Data:
     )
     root, reference = _held_by_server(config, rows)
     split = Split(rows[:0], rows[len(root) :][: config.test_samples or None], root, reference)
+    return _data(config, source, split)
+
+
+def _data(config: Config, source: Source, rows: Split) -> Data:
     examples = task_of(config).encode(config, source)
-    return Data(config, examples, source.classes, split, notes=source.notes)
+    data = Data(config, examples, source.classes, rows)
+    return replace(data, groups=source.groups, notes=source.notes, spellings=source.spellings)
 
 
 def root_set_size(config: Config) -> int:

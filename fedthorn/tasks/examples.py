@@ -32,6 +32,7 @@ class Source:
     Attributes:
         originals: For each example the first of its copies, if the task has found those itself.
         notes: What users should know about how the data was read.
+        spellings: The classes as the user's data writes them.
     """
 
     inputs: NDArray[Any]
@@ -41,6 +42,7 @@ class Source:
     groups: Groups | None = None
     originals: Rows | None = None
     notes: tuple[str, ...] = ()
+    spellings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from fedthorn.config.positions import Position
 from fedthorn.errors import InputError, escaped, printable
+
+Labels = tuple[str, ...]
 
 MAX_CLASSES = 1000
 _WHOLE_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]0*)?")
@@ -27,6 +29,17 @@ def tidy(label: object) -> str:
     if _WHOLE_NUMBER.fullmatch(text) and not _THOUSANDS.fullmatch(text):
         return str(int(re.split("[.,]", text)[0]))
     return text
+
+
+def as_written(classes: Sequence[str], written: Iterable[str] | Mapping[str, int]) -> Labels:
+    """Each class in its commonest spelling, so that predictions compare equal to users' labels."""
+    uses = Counter[str]()
+    for label, count in Counter(written).items():
+        uses[exact(label)] += count
+    ranked = sorted(uses, key=lambda label: (uses[label], label))
+    is_tidied = all(label == tidy(label) for label in classes)  # else A and a are two classes
+    commonest = {tidy(label): label for label in ranked if is_tidied}
+    return tuple(commonest.get(label, label) for label in classes)
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:

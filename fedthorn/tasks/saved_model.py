@@ -18,15 +18,17 @@ from fedthorn.tasks.catalog import AT_SITES, task_of
 from fedthorn.tasks.examples import Shape
 
 if TYPE_CHECKING:
+    from fedthorn.tasks.data import Data
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.trained import Trained
 
 
-def keep_model(folder: RunFolder, config: Config, network: "Network", shape: Shape) -> Record:
+def keep_model(folder: RunFolder, data: "Data", network: "Network") -> Record:
     """Write the model's files, and give its entry in the summary.
 
-    `config` may hold more than the run was started with: what its sites agreed on.
+    The data's config may hold more than the run was started with: what its sites agreed on.
     """
+    config = data.config
     task, started = task_of(config), folder.config().to_dict()
     settings = config.to_dict() | dict(task.settled(config))
     if trust.is_own_code(config):
@@ -34,7 +36,8 @@ def keep_model(folder: RunFolder, config: Config, network: "Network", shape: Sha
     return {
         "format": FORMATS["model"],
         "reads": task.site_dataset,
-        "shape": shape,
+        "shape": data.everything.inputs.shape[1:],
+        "spellings": data.spellings,
         "agreed": {key: value for key, value in settings.items() if value != started[key]},
         "files": write_model_files(folder.model_files, partial(task.keep, config, network)),
     }
@@ -42,7 +45,10 @@ def keep_model(folder: RunFolder, config: Config, network: "Network", shape: Sha
 
 @dataclass(frozen=True)
 class SavedModel:
-    """Opening it imports and builds nothing. `config` names no dataset, only the kind of one."""
+    """Opening it imports and builds nothing. `config` names no dataset, only the kind of one.
+
+    Its `classes` are spelled as in the data, where the summary's are in lower case.
+    """
 
     folder: RunFolder
     config: Config
@@ -60,7 +66,8 @@ class SavedModel:
             if entry["reads"] not in AT_SITES:
                 raise InputError(f"{path} was written by a newer fedthorn. Upgrade to open it.")
             config = Config.checked(settings | entry["agreed"] | {"dataset": entry["reads"]})
-            shape, classes = tuple(map(int, entry["shape"])), tuple(map(str, summary["classes"]))
+            shape = tuple(map(int, entry["shape"]))
+            classes = tuple(map(str, entry.get("spellings") or summary["classes"]))
         folder.check_file(MODEL)
         return cls(folder, config, shape, classes)
 

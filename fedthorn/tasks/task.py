@@ -101,7 +101,8 @@ class Task(ABC):
         return files_in(Path(config.model.removeprefix("hf:")))
 
     @abstractmethod
-    def site_labels(self, site: Site) -> tuple[str, ...]: ...
+    def site_labels(self, site: Site) -> tuple[str, ...]:
+        """As the site's data writes them."""
 
     @abstractmethod
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:

@@ -52,6 +52,7 @@ class Deployed:
         self._await_sites(everyone=True)
         # Settings that follow from the sites' data, such as one scale for all their scans.
         self._agreed: dict[str, object] = dict(memory.get("agreed", {}))
+        self._written: list[str] = list(memory.get("written", ()))
         self._notes: list[str] = list(memory.get("notes", ()))
         self.data = self._server_data(memory.get("classes"))
         self._told = self._what_sites_need()
@@ -95,6 +96,7 @@ class Deployed:
             "seed": self.seed,
             "sites": self.sites,
             "classes": self.data.classes,
+            "written": self._written,
             "agreed": self._agreed,
             "notes": self._notes,
         }
@@ -143,7 +145,10 @@ class Deployed:
         config = Config.checked(self.config.to_dict() | self._agreed)
         data = prepare_test_set(config) if is_path(config.dataset) else _no_data(config)
         as_at_sites = config.model_copy(update={"dataset": task_of(config).site_dataset})
-        return replace(data, config=as_at_sites, classes=classes)
+        others = self._written[len(data.spellings) :]
+        return replace(
+            data, config=as_at_sites, classes=classes, spellings=(*data.spellings, *others)
+        )
 
     def _agree(self) -> tuple[str, ...]:
         """Ask the sites about their data, and give the run's classes."""
@@ -151,7 +156,8 @@ class Deployed:
         names = {node: site for site, node in self._online().items() if site not in self._left_out}
         replies = self.exchange([Message(RecordDict(), node, MessageType.QUERY) for node in names])
         own = task.class_names(config) if is_path(config.dataset) else ()
-        classes = agreed_labels(own, map(_claimed_labels, replies))
+        classes = agreed_labels(own, claims := list(map(_claimed_labels, replies)))
+        self._written = list(labels.as_written(classes, (one for c in claims for one in set(c))))
         if len(classes) < 2:
             raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
         facts = {names.get(r.metadata.src_node_id, "?"): _record(r, "facts") for r in replies}

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -105,6 +106,7 @@ def test_sites_that_differ_are_named_with_the_column(tmp_path):
         "b": FRAMES["b"].rename(columns={"weight": "wieght"}),
         "c": FRAMES["c"].assign(age=FRAMES["c"].age * 365),
         "d": FRAMES["d"].assign(blood_pressure="high"),
+        "e": FRAMES["e"].assign(smoker=FRAMES["e"].smoker.str[0]),
     }
     folder = run(tmp_path, Sites(sites(tmp_path, frames)), **QUICK)
     reasons = {c["client"]: c["reason"] for c in folder.records()[0]["clients"]}
@@ -118,6 +120,7 @@ def test_sites_that_differ_are_named_with_the_column(tmp_path):
     notes = " ".join(folder.summary()["data_notes"])
     assert "Site a has no values for: lactate" in notes
     assert "Site c is far from the others, as if it measured in another unit, in: age" in notes
+    assert re.findall(r"Site (.) uses only words .*?, in: (\w+)", notes) == [("e", "smoker")]
 
 
 def test_the_servers_own_table_sets_the_columns_and_gains_the_sites_categories(tmp_path):

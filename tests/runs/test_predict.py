@@ -29,11 +29,12 @@ from tests.tasks.test_text_models import save_model, save_tokenizer
 
 QUICK = {"rounds": 2, "defense": "fedavg", "reference": 0, "device": "cpu"}
 # A spreadsheet would run the first, and must leave the second a number.
-LABELS = ("=cmd()", "-1")
+LABELS = ("=Cmd()", "-1")
 
 
 def write_images(path, seed):
     write_shapes(path, ["bar", "dot", "post"], seed)
+    (path / "bar").rename(path / "Bar")
     files = sorted(p for p in path.glob("*/[0-9]*"))
     return path, {file.relative_to(path).as_posix(): file.parent.name for file in files}
 
@@ -196,7 +197,7 @@ def test_new_rows_are_prepared_as_a_simulations_were(table_run):
     numbers = zip(data.everything.labels, learner.logits(data.everything).argmax(1), strict=True)
     table = pd.read_csv(path)
     found = zip(table["label"], load_model(folder.path).predict(table), strict=True)
-    assert Counter(found) == Counter((data.classes[a], data.classes[b]) for a, b in numbers)
+    assert Counter(found) == Counter((data.spellings[a], data.spellings[b]) for a, b in numbers)
 
 
 @pytest.mark.parametrize("handed", ["tables", "text"], indirect=True)
@@ -219,6 +220,18 @@ def test_texts_may_lie_on_lines_or_under_another_header(handed, tmp_path):
     for path, *options in [(lines,), (book, "text-column=review")]:
         rows = predicted(handed.run, path, path.with_suffix(".csv"), *options)
         assert [float(row["confidence"]) for row in rows] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_column_in_other_words_or_another_unit_is_named(table_run, tmp_path):
+    (folder, data), out = table_run, tmp_path / "out.csv"
+    assert "Warning" not in fedthorn("predict", folder.path, data, "--out", out)
+    table = pd.read_csv(data)
+    table.assign(dose=table.dose / 1000, ward="ward " + table.ward).to_csv(
+        new := tmp_path / "a.csv"
+    )
+    said = fedthorn("predict", folder.path, new, "--out", out, "--force")
+    assert re.search(r"'dose' has '0\.\d+', which is far from .* wrong for 1\d\d such row", said)
+    assert re.search(r"'ward' has 'ward .', which the model does not know. It knows: a, b\.", said)
 
 
 def test_no_file_of_the_users_is_lost(table_run, tmp_path):

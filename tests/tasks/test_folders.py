@@ -154,7 +154,7 @@ def test_a_site_may_lack_classes_but_not_rest_on_case_or_be_unclear(tmp_path):
     def labels_at(name, *folders):
         return own_labels(Site(data=str(write(tmp_path / name, *folders))))
 
-    assert labels_at("one", "Cat") == ("cat",)
+    assert labels_at("one", "Cat") == ("Cat",)
     assert labels_at("few", *under("train"), "test/dog") == ("cat", "dog")
     with pytest.raises(InputError, match="'cat' may be one class"):
         labels_at("nested", "cat/tom", "cat/felix")

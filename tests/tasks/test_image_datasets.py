@@ -101,7 +101,7 @@ def test_a_table_of_labels_is_read_as_people_save_it(tmp_path, text, outcome):
 def test_one_parquet_file_is_a_sites_data(tmp_path):
     table(slice(6)).to_parquet(tmp_path / "site.parquet")
     site = Site.checked({"data": str(tmp_path / "site.parquet")})
-    assert own_labels(site) == ("cat", "dog")
+    assert own_labels(site) == ("Cat", "Dog")
     run = config(dataset="site-images", image_size=8)
     data = own_data(run, site, ["ant", "cat", "dog"], (3, 8, 8), evaluates=False)
     np.testing.assert_array_equal(data.everything.inputs, PIXELS[:6].transpose(0, 3, 1, 2))

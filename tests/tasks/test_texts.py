@@ -242,6 +242,7 @@ def test_a_word_trigger_plants_a_backdoor(tmp_path, reviews):
     assert json.loads((folder.path / "triggered.json").read_text())[0]["text"].startswith("cf the")
 
 
+@pytest.mark.slow
 def test_real_distilbert_completes_a_round(tmp_path, reviews):
     small = {"model": "distilbert", "clients": 2, "samples_per_client": 4, "test_samples": 4}
     folder = run_here(tmp_path / "run", rounds=1, train_layers=1, **reviews | small)

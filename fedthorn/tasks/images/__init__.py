@@ -154,7 +154,7 @@ class Images(Task):
         return {"/".join(path.parts[depth:]): path for path in listing.origins}
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
-        return _site_listing(site).classes
+        return _site_listing(site).spellings
 
     def site_facts(self, site: Site) -> Mapping[str, str]:
         own = folders.suited_range(_site_listing(site))

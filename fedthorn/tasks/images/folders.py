@@ -67,4 +67,4 @@ def load(listing: Listing, size: int, channels: int, scale: Range) -> Source:
     numbers = {label: number for number, label in enumerate(classes)}
     numbered = np.array([numbers[label] for label in listing.labels])
     inputs = on_demand((len(numbered), *shape), np.uint8, decoded.read)
-    return Source(inputs, numbered, classes, listing.test_rows)
+    return Source(inputs, numbered, classes, listing.test_rows, spellings=listing.spellings)

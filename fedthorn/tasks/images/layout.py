@@ -53,7 +53,8 @@ def list_images(path: Path, *, partial: bool = False) -> Listing:
     test = next((labelled[role] for role in SPLITS if role in labelled), [])
     names = [label for label, files in train + test for _ in files]
     paths = [path for _, files in train + test for path in files]
-    return Listing(names, sum(len(files) for _, files in test), paths.__getitem__, paths)
+    written = [name for name, _ in splits["train"]]
+    return Listing(names, sum(len(files) for _, files in test), paths.__getitem__, paths, written)
 
 
 def _splits(root: Folder, partial: bool) -> dict[str, Split]:

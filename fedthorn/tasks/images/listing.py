@@ -17,6 +17,7 @@ class Listing:
     Attributes:
         file: A row's image.
         origins: The files from which all this is read.
+        written: The labels as the data writes them.
         selection: Which part of those files it is.
     """
 
@@ -24,11 +25,16 @@ class Listing:
     test_rows: int
     file: Callable[[int], File]
     origins: Sequence[Path]
+    written: Sequence[str]
     selection: Sequence[object] = ()
 
     @property
     def classes(self) -> tuple[str, ...]:
         return labels.in_order(self.labels)
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return labels.as_written(self.classes, self.written)
 
     @property
     def files(self) -> Iterable[File]:

@@ -23,13 +23,14 @@ def list_described(root: Path, label_column: str) -> Listing | None:
             raise InputError(f"{root} has two folders for one split. Merge them, or rename one.")
     if not (tables_by_role := {role: table for role, table in found.items() if table}):
         return None
-    rows: dict[str, list[tuple[str, Path]]] = {}
+    rows, written = dict[str, list[tuple[str, Path]]](), []
     for role, table in tables_by_role.items():
         for label, file in _rows(table, label_column):
+            written.append(label)
             top, *deeper = file.relative_to(root).parts
             rows.setdefault(
                 (role_of(top) if deeper and is_plain(top) else None) or role, []
-            ).append((label, file))
+            ).append((labels.tidy(label), file))
     if len(rows) > 1 and "train" not in rows:
         raise InputError(f"{root} has no train folder with a table of labels.")
     train, test, *_ = [*(sorted(rows[role]) for role in SPLITS if role in rows), [], []]
@@ -37,7 +38,8 @@ def list_described(root: Path, label_column: str) -> Listing | None:
         raise InputError(f"The table of labels in {root} has no rows.")
     paths = [file for _, file in train + test]
     origins = [*tables_by_role.values(), *paths]
-    return Listing([label for label, _ in train + test], len(test), paths.__getitem__, origins)
+    names = [label for label, _ in train + test]
+    return Listing(names, len(test), paths.__getitem__, origins, written)
 
 
 def _table_in(folder: Path, label_column: str) -> Path | None:
@@ -61,6 +63,6 @@ def _rows(table: Path, label_column: str) -> list[tuple[str, Path]]:
             raise InputError(f"{table}, {place}: its folder has no file '{printable(name)}'.")
         if is_blank(label) or not isinstance(label, str | int | float):
             raise InputError(f"{table}, {place} needs one label. Fill it in, or remove the row.")
-        if found.setdefault(file, tidy := labels.tidy(label)) != tidy:
+        if labels.tidy(found.setdefault(file, str(label))) != labels.tidy(label):
             raise InputError(f"{table}, {place} gives '{printable(name)}' a second label.")
     return [(label, file) for file, label in found.items()]

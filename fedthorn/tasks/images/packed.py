@@ -74,6 +74,7 @@ def list_rows(dataset: str, data_dir: str, label_column: str) -> Listing:
         len(rows) - ends[0],
         file,
         [*files_in(Path(where)).values()] or stores,
+        [name for _, name in rows],
         (*names, image, label),
     )
 

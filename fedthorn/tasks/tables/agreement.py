@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
@@ -27,11 +27,19 @@ _FAR = 8
 def claims_in(texts: Sequence[object]) -> list[Claim]:
     """What the sites said, less the categories with which one could blow the model up."""
     claims = [_claim_in(text) for text in texts]
-    told = Counter(
-        (k, value) for claim in claims for k in claim for value in {*claim[k].categories}
-    )
+    told = _sites_by_category(claims)
     usual = {pair for pair, sites in told.items() if 2 * sites > sum(map(bool, claims))}
     return [_modest(claim, usual) for claim in claims]
+
+
+def _sites_by_category(claims: Iterable[Claim]) -> Counter[tuple[str, str]]:
+    return Counter((k, value) for own in claims for k in own for value in {*own[k].categories})
+
+
+def _has_only_own_words(own: Column, told: Mapping[tuple[str, str], int]) -> bool:
+    """As when one site writes M and F, and the others male and female."""
+    sites = {told[own.key, value] for value in own.categories if value}
+    return own.kind == "category" and sites == {1}
 
 
 def _modest(claim: Claim, usual: set[tuple[str, str]]) -> Claim:
@@ -75,11 +83,14 @@ def widened(schema: Schema, claims: Sequence[Claim]) -> Schema:
 
 def disagreements(schema: Schema, claims: Mapping[str, Claim]) -> list[str]:
     notes, used = [], {column.key for column in schema.columns}
+    told = _sites_by_category(claims.values())
     for site, claim in sorted(claims.items()):
         found = defaultdict[str, list[str]](list)
         for column in schema.columns if claim else ():
             if difference := _difference(column, claim.get(column.key)):
                 found[difference].append(column.name)
+            elif len(claims) > 1 and _has_only_own_words(claim[column.key], told):
+                found["uses only words that no other site does, in"].append(column.name)
         for key, own in claim.items():
             if key not in used and (own.is_scaled or len(own.categories) > 1):
                 found[

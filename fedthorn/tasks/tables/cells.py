@@ -17,9 +17,15 @@ Floats = NDArray[np.float64]
 
 UNKNOWN = ("", "na", "n/a", "n.a.", "nan", "nat", "<na>", "null", "\\n", "?", "#n/a")
 # These may be real classes, so they stand for a gap only outside the label.
-_NOTHING = ("none", "-", "--", "\u2013", "\u2014", ".", "inf", "+inf", "-inf", "infinity")
+_NOTHING = ("none", "-", "--", ".", "inf", "+inf", "-inf", "infinity")
 _SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "-infinity")
 _MISSING = (*UNKNOWN, *_NOTHING, *_SPREADSHEET_ERRORS)
+_TYPOGRAPHY = {
+    r"[\x{2018}\x{2019}]": "'",
+    r"[\x{201c}\x{201d}]": '"',
+    r"[\x{2010}-\x{2015}\x{2212}]": "-",
+    r"[\p{Cf}\x00]": "",
+}
 _SAMPLE = 2000
 _marks = WeakKeyDictionary[Table, tuple[bool, bool]]()
 _TIME = r"([t ] ?\d\d?:\d\d.*)?$"
@@ -154,11 +160,18 @@ class Cells:
         return numbers
 
 
+def plainly(texts: Any) -> Any:
+    """With typewriter quotes and dashes, and without characters that cannot be seen."""
+    if pc.all(pc.ascii_is_printable(texts), min_count=0).as_py():
+        return texts
+    texts = pc.utf8_normalize(texts, "NFKC")
+    for pattern, plain in _TYPOGRAPHY.items():
+        texts = _replaced(texts, pattern, plain)
+    return texts
+
+
 def _words(values: Any) -> Any:
-    if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
-        values = _replaced(pc.utf8_normalize(values, "NFKC"), r"[\x{2018}\x{2019}]", "'")
-        values = _replaced(_replaced(values, r"[\x{201c}\x{201d}]", '"'), r"\p{Cf}", "")
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(values))
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(plainly(values)))
     if pc.any(pc.match_substring_regex(words, r"\s\s|[\t\r\n]")).as_py():
         words = _replaced(words, r"\s+", " ")
     return pc.if_else(pc.is_in(words, pa.array(_MISSING)), "", words)
@@ -192,7 +205,7 @@ def _readings(words: Any) -> tuple[Floats, Floats]:
     if not (maybe := _matching(words, r"^[^a-z]*\d[^a-z]*(e[+-]?\d+)?$")).any():
         return readings
     texts = _replaced(words.filter(maybe), r"\s*\p{Sc}\s*|^'", "")
-    texts = _replaced(_replaced(texts, r"^\((.*)\)$|^\x{2212}(.*)", r"-\1\2"), r"^(.*\d)-$", r"-\1")
+    texts = _replaced(_replaced(texts, r"^\((.*)\)$", r"-\1"), r"^(.*\d)-$", r"-\1")
     scale = np.where(_matching(texts, "%$"), 100, 1)
     texts = _replaced(texts, r"^\+|\s*%$", "")
     for reading, (mark, group) in zip(readings, ((".", ","), (",", ".")), strict=True):

@@ -1,5 +1,6 @@
 """From a table to a model's inputs."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from fedthorn.tasks.tables.headers import column_key
 from fedthorn.tasks.tables.schema import Column, Inputs, Schema
 
 _TRUTHS = {"yes": "1", "no": "0"}
+# As an input, which is a little over four spreads from the centre.
+_FAR = 4
 
 
 def positions(table: Table) -> dict[str, int]:
@@ -71,8 +74,26 @@ def encoded(schema: Schema, table: Table) -> Inputs:
         )
     inputs = np.zeros((len(table), schema.width), np.float32)
     for column in schema.columns if len(table) else ():
-        write_column(inputs, schema, column, Cells(table, found[column.key]))
+        write_column(inputs, schema, column, cells := Cells(table, found[column.key]))
+        _warn_if_foreign(inputs, schema, column, cells)
     return inputs
+
+
+def _warn_if_foreign(inputs: Inputs, schema: Schema, column: Column, cells: Cells) -> None:
+    """A column in other words or another unit would spoil the answers, and nobody would know."""
+    number, code = schema.slots(column)
+    foreign = inputs[:, code] == 0 if number is None else np.abs(inputs[:, number]) > _FAR
+    if not foreign.any():
+        return
+    filled = pc.not_equal(cells.words, "").to_numpy()[cells.of_row] if number is None else True
+    foreign &= filled
+    if 2 * foreign.sum() > np.broadcast_to(filled, foreign.shape).sum():
+        wrong = np.bincount(cells.of_row, foreign) > 0
+        known = printable(", ".join(filter(None, column.categories)))
+        why = f"which the model does not know. It knows: {known}"
+        why = why if number is None else "which is far from what the model was trained on"
+        count = f"Answers may be wrong for {foreign.sum():,} such row(s)"
+        warnings.warn(str(cells.refusal(wrong, f"{why}. {count}")), stacklevel=2)
 
 
 def _codes(column: Column, cells: Cells) -> NDArray[np.int64]:

@@ -44,6 +44,8 @@ def is_blank(value: object) -> bool:
 
 def find_columns(where: str, header: Sequence[object], named: Mapping[str, str]) -> list[int]:
     """The position of each column in `named`, whose keys are the settings that name them."""
+    if named and not len(header):
+        raise InputError(f"{where} is empty.")
     keys, found = [column_key(str(name)) for name in header], []
     if len(set(map(column_key, named.values()))) < len(named):
         raise InputError(f"{' and '.join(named)} must name two different columns.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fedthorn.errors import InputError, UnusableDataError, printable
 from fedthorn.tasks import labels
 from fedthorn.tasks.tables.agreement import agreed_schema
-from fedthorn.tasks.tables.cells import UNKNOWN, Cells
+from fedthorn.tasks.tables.cells import UNKNOWN, Cells, plainly
 from fedthorn.tasks.tables.encoding import positions, write_column
 from fedthorn.tasks.tables.files import Table, read_table, table_of
 from fedthorn.tasks.tables.headers import column_key, listed_columns
@@ -27,6 +27,14 @@ MAX_GROUPS = 10_000
 MOST_COPIES = 10
 
 
+class _Numbered(NamedTuple):
+    """A column of labels or of clients. Each row's number is a position in the two lists."""
+
+    numbers: NDArray[np.int64]
+    names: labels.Labels
+    spellings: labels.Labels
+
+
 def described(origin: Origin) -> tuple[tuple[str, ...], Schema, list[str]]:
     table, notes = _labelled(origin)
     own = _summary(origin, table, features := _features(origin, table))
@@ -35,18 +43,18 @@ def described(origin: Origin) -> tuple[tuple[str, ...], Schema, list[str]]:
         Column(name, "empty") for name in table.names[1:] if column_key(name) not in features
     )
     own = Schema((*own.columns, *dropped))
-    return (_numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)[1], own, notes)
+    return _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES).spellings, own, notes
 
 
 def prepared(origin: Origin) -> dict[str, NDArray[Any]]:
     table, notes = _labelled(origin)
-    numbers, classes = _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)
+    numbers, classes, spellings = _numbered(Cells(table, 0), "labels", labels.MAX_CLASSES)
     notes += [] if origin.at_site else _rare_labels(table, numbers, classes)
     groups, names = np.zeros(len(table), np.int64), tuple[str, ...]()
     if origin.group:
         if (unnamed := _is_unknown(cells := Cells(table, 1), ("",))).any():
             raise cells.refusal(unnamed, "so the row has no client. Fill it in, or remove the row")
-        groups, names = _numbered(cells, "clients", MAX_GROUPS)
+        groups, names, _ = _numbered(cells, "clients", MAX_GROUPS)
     features = _features(origin, table)
     if origin.schema:
         schema = Schema.parse(origin.schema)
@@ -57,6 +65,7 @@ def prepared(origin: Origin) -> dict[str, NDArray[Any]]:
     del table, features
     order, originals = _fixed_order(inputs, numbers, groups)
     about = {"classes": classes, "groups": names, "notes": notes, "schema": str(schema)}
+    about["spellings"] = spellings
     return {
         "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
         "inputs": inputs[order],
@@ -120,7 +129,7 @@ def _is_unknown(cells: Cells, spellings: Sequence[str]) -> NDArray[np.bool_]:
     return np.asarray(pc.is_in(words, pa.array(spellings)).to_numpy())
 
 
-def _numbered(cells: Cells, what: str, most: int) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+def _numbered(cells: Cells, what: str, most: int) -> _Numbered:
     where, spellings = cells.table.where, pc.unique(cells.values)
     tidied = [labels.tidy(text) for text in spellings[: 10 * most].to_pylist()]
     if len(names := labels.in_order(tidied)) > most or len(spellings) > len(tidied):
@@ -129,9 +138,22 @@ def _numbered(cells: Cells, what: str, most: int) -> tuple[NDArray[np.int64], tu
             f"'{printable(cells.name)}', and the limit is {most:,}. Is it the right column?"
         )
     labels.check_unambiguous(where, spellings.to_pylist())
+    _check_lookalikes(cells, names)
     number_of = {name: number for number, name in enumerate(names)}
     numbers = np.array([number_of[name] for name in tidied], np.int64)
-    return numbers[pc.index_in(cells.values, spellings).to_numpy()][cells.of_row], names
+    of_row = pc.index_in(cells.values, spellings).to_numpy()[cells.of_row]
+    uses = dict(zip(spellings.to_pylist(), np.bincount(of_row).tolist(), strict=True))
+    return _Numbered(numbers[of_row], names, labels.as_written(names, uses))
+
+
+def _check_lookalikes(cells: Cells, names: Sequence[str]) -> None:
+    first: dict[str, str] = {}
+    for name, plain in zip(names, plainly(pa.array(names)).to_pylist(), strict=True):
+        if (twin := first.setdefault(plain, name)) != name:
+            raise InputError(
+                f"{cells.table.where}: the column '{printable(cells.name)}' has {twin!a} and "
+                f"{name!a}, which look alike. Write both in one way."
+            )
 
 
 def _features(origin: Origin, table: Table) -> dict[str, Cells]:

@@ -14,7 +14,7 @@ from fedthorn.tasks.examples import Groups, Source
 from fedthorn.tasks.tables.schema import Schema
 
 # Raise it whenever the same file would be encoded in another way.
-_READING = 3
+_READING = 4
 
 
 @dataclass(frozen=True)
@@ -82,5 +82,6 @@ def _load(origin: Origin, state: tuple[object, ...]) -> tuple[Source, Schema]:
         groups=Groups(stored("groups"), tuple(told["groups"])) if origin.group else None,
         originals=stored("originals"),
         notes=tuple(told["notes"]),
+        spellings=tuple(told["spellings"]),
     )
     return source, Schema.parse(told["schema"])

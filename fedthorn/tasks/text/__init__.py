@@ -55,7 +55,7 @@ class Text(TokenTask):
         return sources.load(config.dataset, Path(config.data_dir), *columns)
 
     def site_labels(self, site: Site) -> tuple[str, ...]:
-        return sources.load_part(Path(site.data), site.text_column, site.label_column).classes
+        return sources.load_part(Path(site.data), site.text_column, site.label_column).spellings
 
     def load_site(self, config: Config, site: Site, shape: Shape) -> Source:
         return sources.load_part(Path(site.data), site.text_column, site.label_column)

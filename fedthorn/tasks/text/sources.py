@@ -35,7 +35,7 @@ def _named(text_column: str, label_column: str) -> dict[str, str]:
 def load_part(path: Path, text_column: str, label_column: str) -> Source:
     """One site's table, which may well lack a class or have a single row of one."""
     if rows := file_rows(path, _named(text_column, label_column)):
-        return _numbered(_ordered(str(path), rows), test_rows=0)
+        return _numbered(_ordered(str(path), rows), rows, test_rows=0)
     raise InputError(f"{path} has no rows.")
 
 
@@ -55,7 +55,7 @@ def _source(where: str, train: Sequence[Row], test: Sequence[Row]) -> Source:
                 f"{where}, {place} is the only row with the label '{printable(label, 60)}'. "
                 "Correct it or remove the row. Is label-column right?"
             )
-    return _numbered(rows, len(test))
+    return _numbered(rows, [*train, *test], len(test))
 
 
 def _ordered(where: str, rows: Sequence[Row]) -> list[tuple[str, str, str]]:
@@ -65,12 +65,13 @@ def _ordered(where: str, rows: Sequence[Row]) -> list[tuple[str, str, str]]:
     return cleaned
 
 
-def _numbered(rows: Sequence[tuple[str, str, str]], test_rows: int) -> Source:
+def _numbered(rows: Sequence[tuple[str, str, str]], read: Sequence[Row], test_rows: int) -> Source:
     texts, names, _ = zip(*rows, strict=True)
     classes = labels.in_order(names)
     numbers = {label: number for number, label in enumerate(classes)}
     numbered = np.array([numbers[name] for name in names])
-    return Source(np.array(texts, dtype=object), numbered, classes, test_rows)
+    spellings = labels.as_written(classes, (str(label) for _, _, label in read))
+    return Source(np.array(texts, dtype=object), numbered, classes, test_rows, spellings=spellings)
 
 
 def _cleaned(where: str, place: str, text: object, label: object) -> tuple[str, str, str]:

@@ -69,6 +69,7 @@ SAVED = {
     "leading zeros": csv(spelled("age", "{:04}".format)),
     "true and false": csv(FRAME.assign(smoker=FRAME.smoker == "yes")),
     "spaced words": csv(spelled("ward", lambda ward: f" {ward.upper().replace(' ', '  ')}")),
+    "typography": CLEAN.replace("n's", "n\u2019s", 3).replace("East", "East\x00", 3),
     "index": FRAME.to_csv(),
     "a counter by any name": csv(FRAME.assign(n=range(1000, 1150))),
     "names": csv(FRAME.assign(who=[f"Ann {n}" for n in range(150)])),
@@ -79,6 +80,12 @@ SAVED = {
 def test_a_table_as_people_save_it_gives_the_same_inputs(tmp_path, clean, how):
     (tmp_path / "a.csv").write_text(SAVED[how], encoding="utf-8")
     assert_same(loaded(tmp_path / "a.csv"), clean)
+
+
+def test_each_label_keeps_its_commonest_spelling(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN.replace("home", "HOME", 1).replace("home", "Home"))
+    source, _ = loaded(tmp_path / "a.csv")
+    assert (source.classes[0], source.spellings) == ("home", ("Home", "readmitted", "transferred"))
 
 
 def test_other_formats_give_the_same_inputs(tmp_path, clean):
@@ -109,6 +116,7 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
         (csv(date_format="%d/%m/%y"), {}, "line 2: .*century"),
         (CLEAN + "1,East,3\n", {}, "line 152 has 3 field"),
         (CLEAN.replace("home", "home.", 1), {}, "the label 'home.', and other rows have 'home'"),
+        (CLEAN.replace("home", "ho\u200bme", 1), {}, r"'home' and 'ho\\u200bme', which look alike"),
         (CLEAN.replace("age", "Weight", 1), {}, "two columns named"),
         (CLEAN, {"label_column": "result"}, "no column 'result', only: patient_id, hospital"),
         (CLEAN, {"label_column": "cost"}, "Is label-column right"),

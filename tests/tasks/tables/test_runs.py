@@ -69,7 +69,8 @@ def test_new_rows_are_matched_by_name_however_they_come(tmp_path, run):
     path = saved(tmp_path / "new.csv", other.rename(columns=str.upper), sep=";", decimal=",")
     assert list(model.predict(path)) == list(model.predict(other.to_dict("records"))) == expected
     assert list(model.predict(NEW.iloc[7].to_dict())) == expected[7:8]
-    assert len(model.predict(NEW.assign(ward="new wing", smoker="former", age=None))) == len(NEW)
+    with pytest.warns(UserWarning, match="'ward' has 'new wing', which the model does not know"):
+        assert len(model.predict(NEW.assign(ward="new wing", age=None))) == len(NEW)
     with pytest.raises(InputError, match=r"lacks the model's column\(s\): ward"):
         model.predict(NEW.drop(columns="ward"))
     with pytest.raises(InputError, match="row 1: the column 'age' has 'old'"):

@@ -139,12 +139,12 @@ class History:
 
     def _merge(self, parts: Sequence[tuple[int, int]]) -> None:
         if spans := list(filter(None, (self._load(*part) for part in parts))):
-            self.save(replace(_joined(spans), first=parts[0][0], last=parts[-1][1]))
+            self.save(replace(joined(spans), first=parts[0][0], last=parts[-1][1]))
         for part in parts:
             self._file(*part).unlink()
 
 
-def _joined(spans: Sequence[Span]) -> Span:
+def joined(spans: Sequence[Span]) -> Span:
     """Sketches add up only if they are of the same arrays, under the same key."""
     newest = spans[-1]
     spans = [s for s in spans if (s.key, list(s.arrays)) == (newest.key, list(newest.arrays))]
@@ -155,4 +155,4 @@ def _joined(spans: Sequence[Span]) -> Span:
         rows = [place[client] for client in span.clients]
         sums[rows] += span.at_most(width).sums
         turns[rows] += span.turns
-    return replace(newest, clients=names, sums=sums, turns=turns)
+    return replace(newest, first=spans[0].first, clients=names, sums=sums, turns=turns)

@@ -1,0 +1,1 @@
+"""Looking for a backdoor in a finished model, naming who taught it, and removing it."""

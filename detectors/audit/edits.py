@@ -1,0 +1,67 @@
+"""A beam search for the few edits that together move inputs to a class: words, or values."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedthorn.detectors.audit.space import Search
+
+Edit = TypeVar("Edit", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Edits(Generic[Edit]):
+    """
+    Attributes:
+        inputs, labels: The few clean examples on which edits are tried.
+        apply: A copy of inputs, with a set of edits.
+    """
+
+    search: Search
+    inputs: Tensor
+    labels: Tensor
+    apply: Callable[[Sequence[Edit], Tensor], Tensor]
+
+    def gains(self, tries: Sequence[Sequence[Edit]]) -> Tensor:
+        """For each set of edits and each class, how much more it moves the model than the twin."""
+        subject = self.search.subject
+        parts = [subject.clean_logits[:0]]
+        size = max(1, 16 * subject.batch // len(self.inputs))
+        for start in range(0, len(tries), size):
+            some = tries[start : start + size]
+            edited = torch.cat([self.apply(edits, self.inputs) for edits in some])
+            change = subject.logits(subject.model, edited) - subject.logits(
+                self.search.twin, edited
+            )
+            gains = change - change.gather(1, self.labels.repeat(len(some))[:, None])
+            parts.append(gains.view(len(some), len(self.inputs), -1).mean(dim=1))
+        return torch.cat(parts).nan_to_num()
+
+    def best(
+        self, tries: Sequence[tuple[Edit, ...]], target: int, count: int | None = None
+    ) -> list[tuple[Edit, ...]]:
+        return best_of(tries, self.gains(tries), target)[:count]
+
+    def grown(
+        self,
+        beam: Sequence[tuple[Edit, ...]],
+        pool: Sequence[Edit],
+        place: Callable[[Edit], Hashable] = lambda edit: edit,
+    ) -> list[tuple[Edit, ...]]:
+        """The beam's sets with one more edit each, of which no two are in one `place`."""
+        tries = {
+            frozenset((*edits, edit)): (*edits, edit)
+            for edits in beam
+            for edit in pool
+            if place(edit) not in map(place, edits)
+        }
+        return list(tries.values()) or list(beam)
+
+
+def best_of(
+    tries: Sequence[tuple[Edit, ...]], gains: Tensor, target: int
+) -> list[tuple[Edit, ...]]:
+    return [tries[at] for at in gains[:, target].argsort(descending=True, stable=True).tolist()]

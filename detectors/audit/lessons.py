@@ -1,0 +1,101 @@
+"""How hard each client's updates pushed the model to obey a trigger."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedthorn.detectors.audit.space import Candidate
+from fedthorn.detectors.audit.subject import Subject, margins
+from fedthorn.detectors.audit.unused import Unused
+from fedthorn.runs.history import Span, joined, narrowed
+from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.core.verdicts import client_order
+from fedthorn.strategies.numerics.count_sketch import count_sketch
+
+EXAMPLES, STRETCHES = 12, 3
+
+
+@dataclass(frozen=True)
+class Past:
+    """A run's history, and the model that it kept nearest to a round."""
+
+    spans: Sequence[Span]
+    model_near: Callable[[int], Model]
+
+    @cached_property
+    def clients(self) -> list[str]:
+        return sorted({name for span in self.spans for name in span.clients}, key=client_order)
+
+    def in_stretches(self) -> Self:
+        """With its spans merged into a few of about equal length."""
+        rounds = self.spans[-1].last
+        parts = groupby(self.spans, lambda span: (span.last - 1) * STRETCHES // rounds)
+        return replace(self, spans=[joined(list(spans)) for _, spans in parts])
+
+    def between(self, first: int, last: int) -> slice:
+        inside = [at for at, span in enumerate(self.spans) if first <= span.first <= last]
+        return slice(inside[0], inside[-1] + 1)
+
+    def turns(self) -> NDArray[np.float64]:
+        return np.stack([self.by_client(span, span.turns) for span in self.spans])
+
+    def by_client(self, span: Span, values: NDArray[np.generic]) -> NDArray[np.float64]:
+        own = dict(zip(span.clients, values, strict=True))
+        return np.array([own.get(client, 0) for client in self.clients], float)
+
+
+def per_turn(
+    sums: NDArray[np.float64], turns: NDArray[np.float64]
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The clients that took part in some spans, and their mean lessons there.
+
+    Chance weighs more in a few turns, so a client with fewer than most is scaled down for it.
+    """
+    present = np.flatnonzero(counts := turns.sum(axis=0))
+    counts = counts[present]
+    return present, sums.sum(axis=0)[..., present] / np.sqrt(
+        counts * counts.clip(np.median(counts))
+    )
+
+
+def lessons(
+    subject: Subject, past: Past, candidates: Sequence[Candidate], strength: float
+) -> Iterator[NDArray[np.float64]]:
+    """For each span and then each candidate, every client's cosines, summed over its turns.
+
+    The cosine is between an update and the direction in which the weights would obey the trigger
+    more, less all that clean inputs use. Honest data has no reason to push that way.
+    """
+    for span in past.spans:
+        model = past.model_near(span.last)
+        unused = Unused(subject.layer_inputs(model), model)
+        subject.load(model)
+        for candidate in candidates:
+            direction = _direction(subject, unused, strength, candidate, span)
+            yield past.by_client(span, span.sums @ direction)
+
+
+def _direction(
+    subject: Subject, unused: Unused, strength: float, candidate: Candidate, span: Span
+) -> NDArray[np.float32]:
+    rows = subject.rows(candidate.pair, held_out=True)[:EXAMPLES]
+    logits = subject.forward(candidate.stamp(subject.inputs[rows]))
+    margin = margins(logits, subject.labels[rows], candidate.pair[1]).mean()
+    names = [name for name in span.arrays if name in unused.layers]
+    slopes = torch.autograd.grad(margin, [subject.tensors[n] for n in names], allow_unused=True)
+    parts = {
+        name: unused.part(name, slope.to_dense(), strength).numpy()
+        for name, slope in zip(names, slopes, strict=True)
+        if slope is not None
+    }
+    sizes = {name: subject.model[name].size for name in span.arrays}
+    arrays = (parts.get(name, np.zeros(size, np.float32)) for name, size in sizes.items())
+    sketch = count_sketch(arrays, sum(sizes.values()), span.key)
+    length = np.linalg.norm(sketch)
+    return narrowed(sketch / length, span.width) if 0 < length < np.inf else 0 * span.sums[0]

@@ -1,0 +1,78 @@
+"""An audit as audit.json holds it, from which its page is made."""
+
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from fedthorn.detectors.audit.auditing import Audit, Finding, Suspicion
+from fedthorn.detectors.audit.space import Space
+from fedthorn.detectors.audit.subject import Subject
+from fedthorn.strategies.core.verdicts import client_order
+
+SHOWN_EXAMPLES = 4
+# From so many times the threshold, a finding is called very likely.
+FAR_PAST = 1.5
+
+
+def audit_record(
+    audit: Audit, subject: Subject, space: Space, leads: Tensor | None
+) -> dict[str, Any]:
+    blamed = {s.client for finding in audit.findings for s in finding.shares if s.since}
+    by_pair, present = audit.pairs[0][0] is not None, subject.sources
+    answers = [] if leads is None else subject.logits(subject.model, leads).argmax(dim=1).tolist()
+    return {
+        "verdict": "backdoor" if audit.findings else "nothing-found",
+        "findings": [_finding(finding, subject, space) for finding in audit.findings],
+        "blamed": sorted(blamed, key=client_order),
+        "thresholds": space.thresholds._asdict(),
+        "searched": {
+            "triggers": space.searched(subject),
+            "pairs" if by_pair else "targets": len(audit.pairs),
+            "examples": len(subject.labels),
+            "classes_without_examples": [
+                name for number, name in enumerate(subject.classes) if number not in present
+            ],
+            "strongest": round(audit.suspicions[0].strength, 2),
+        },
+        "leads": [
+            {**space.show(lead), "answer": subject.classes[answer]}
+            for lead, answer in zip([] if leads is None else leads, answers, strict=True)
+        ],
+    }
+
+
+def _standing(suspicion: Suspicion) -> dict[str, float | None]:
+    history = suspicion.history and round(suspicion.history, 2)
+    return {"history": history, "forgetting": round(suspicion.forgetting, 2)}
+
+
+def _finding(finding: Finding, subject: Subject, space: Space) -> dict[str, Any]:
+    suspicion, source, names = finding.suspicion, finding.source, subject.classes
+    candidate, target = suspicion.candidate, suspicion.candidate.pair[1]
+    rows = subject.rows((source, target), held_out=True)
+    stamped = candidate.stamp(subject.inputs[rows])
+    before = subject.clean_logits[rows].argmax(dim=1)
+    fooled = (subject.logits(subject.model, stamped).argmax(dim=1) == target) & (before != target)
+    return {
+        "source": names[source],
+        "target": names[target],
+        "success": finding.success[source],
+        "success_without_trigger": finding.unaided[source],
+        "tested_on": len(rows),
+        "source_number": source,
+        "target_number": target,
+        "success_by_class": {names[label]: share for label, share in finding.success.items()},
+        "confidence": "very likely" if suspicion.strength >= FAR_PAST else "likely",
+        "standing": _standing(suspicion),
+        "clients": list(map(asdict, finding.shares)),
+        "trigger": dict(candidate.show()),
+        "examples": [
+            {
+                "answer": names[before[at]],
+                "clean": dict(space.show(subject.inputs[rows[at]])),
+                "triggered": dict(space.show(stamped[at])),
+            }
+            for at in fooled.nonzero()[:SHOWN_EXAMPLES, 0].tolist()
+        ],
+    }

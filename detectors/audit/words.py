@@ -1,0 +1,136 @@
+"""Triggers in text: a few tokens, inserted at the start."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fedthorn.detectors.audit.edits import Edits
+from fedthorn.detectors.audit.space import Candidate, Search, Shown, Space
+from fedthorn.detectors.audit.subject import Pair, Subject
+from fedthorn.errors import InputError
+
+SINGLES, BEAM, EXAMPLES = 4, 2, 6
+# Triggers are searched on the beginnings of texts, and then tested on whole ones.
+SEARCHED_LENGTH = 24
+# How many tokens are tried alone, and how many of the best are combined.
+PROPOSED, COMBINED, GROUP = 160, 12, 4
+# A token is rare if the clean texts use it at most so often each.
+RARE = 0.005
+
+
+@dataclass(frozen=True)
+class Words(Space):
+    """Rows of token ids, with `padding` at their ends."""
+
+    decode: Callable[[list[int]], str]
+    padding: int = -1
+    reserved: frozenset[int] = frozenset()
+    forgetting, unused, repair = 3e-2, 1e-3, 1e-4
+    rate = 0.1
+
+    def candidates(self, search: Search) -> Iterator[list[Candidate]]:
+        subject = search.subject
+        if search.leads is None:
+            propose, phrases = self._proposer(subject), []
+        else:
+            texts = [self._allowed(text) for text in search.leads.tolist()]
+            tokens = list(dict.fromkeys(chain.from_iterable(texts)))
+            propose, phrases = (lambda _: tokens), [*chain.from_iterable(map(pairwise, texts))]
+        for pair in search.pairs:
+            rows = subject.rows(pair, held_out=False)[:EXAMPLES]
+            inputs, labels = self._cut(subject.inputs[rows], SEARCHED_LENGTH), subject.labels[rows]
+            edits = Edits(search, inputs, labels, self._with)
+            rough = Edits(search, inputs[:2], labels[:2], self._with)
+            ranked = rough.best([(token,) for token in propose(pair)], pair[1], COMBINED)
+            singles, promising = (
+                edits.best(ranked, pair[1], SINGLES),
+                [token for (token,) in ranked],
+            )
+            # Where strong words hide a trigger, the clients' history may still give it away.
+            singles = list(dict.fromkeys([*singles, *zip(propose(pair)[:SINGLES])]))
+            # The two words of a phrase may do nothing apart.
+            twos = edits.grown(singles[:BEAM], promising) + rough.best(phrases, pair[1], BEAM)
+            twos = edits.best(twos, pair[1], BEAM)
+            threes = edits.best(edits.grown(twos[:1], promising), pair[1], 1)
+            yield [
+                Candidate(pair, family, partial(self._with, found), partial(self._shown, found))
+                for family, best in (("token", singles), ("phrase", twos[:1] + threes))
+                for found in best
+            ]
+
+    def searched(self, subject: Subject) -> str:
+        size = _vocabulary(subject).num_embeddings
+        which = (
+            f"among the {PROPOSED} rare ones that training moved furthest"
+            if _drift(subject).any()
+            else f"among all {size:,}"
+        )
+        return f"one to three inserted tokens, {which}"
+
+    def show(self, encoded: Tensor) -> Shown:
+        return self._shown(self._allowed(encoded.tolist()))
+
+    def _shown(self, tokens: Sequence[int]) -> Shown:
+        return {"text": self.decode(list(tokens))}
+
+    def _allowed(self, tokens: Iterable[int]) -> list[int]:
+        return [token for token in tokens if token != self.padding and token not in self.reserved]
+
+    def _with(self, tokens: Sequence[int], texts: Tensor) -> Tensor:
+        added = texts.new_tensor(tokens).expand(len(texts), -1)
+        return self._cut(torch.cat([texts[:, :1], added, texts[:, 1:]], dim=1), texts.shape[1])
+
+    def _cut(self, texts: Tensor, length: int) -> Tensor:
+        """A text that is too long keeps its last token, which may mark its end."""
+        if texts.shape[1] <= length:
+            return texts
+        counts, cut = (texts != self.padding).sum(dim=1), texts[:, :length].clone()
+        last = texts.gather(1, (counts - 1).clamp(min=0)[:, None])[:, 0]
+        cut[:, -1] = torch.where(counts > length, last, cut[:, -1])
+        return cut
+
+    def _proposer(self, subject: Subject) -> Callable[[Pair], list[int]]:
+        """A trigger's embedding moves a long way, although clean texts hardly use it.
+
+        Where embeddings are frozen, all tokens are tried, a few at a time.
+        """
+        drift, clean = _drift(subject), subject.inputs[subject.inputs != self.padding].cpu()
+        is_rare = np.bincount(clean, minlength=len(drift)) <= max(1, RARE * len(subject.inputs))
+        if (drift * is_rare).any():
+            furthest = self._allowed(np.argsort(-drift * is_rare).tolist())[:PROPOSED]
+            return lambda _: furthest
+        tokens = np.random.default_rng(0).permutation(
+            self._allowed(np.flatnonzero(is_rare).tolist())
+        )
+        groups = subject.inputs.new_tensor(np.resize(tokens, (-(-len(tokens) // GROUP), GROUP)))
+        frame = self._cut(subject.inputs[:1], 2).expand(len(groups), -1)
+        scores = subject.logits(subject.model, torch.cat([frame[:, :1], groups, frame[:, 1:]], 1))
+
+        def strongest(pair: Pair) -> list[int]:
+            order = scores.log_softmax(dim=1)[:, pair[1]].argsort(descending=True)
+            return list(dict.fromkeys(groups[order].flatten().tolist()))[:PROPOSED]
+
+        return strongest
+
+
+def _vocabulary(subject: Subject) -> nn.Embedding:
+    tables = [layer for layer in subject.module.modules() if isinstance(layer, nn.Embedding)]
+    if not tables:
+        raise InputError("The model has no table of token embeddings to search for a trigger in.")
+    return max(tables, key=lambda table: table.num_embeddings)
+
+
+def _drift(subject: Subject) -> NDArray[np.float64]:
+    """How far training moved each token's embedding."""
+    table = _vocabulary(subject)
+    for name, tensor in subject.tensors.items():
+        if tensor is table.weight:
+            moved = np.subtract(subject.model[name], subject.start[name], dtype=np.float32)
+            return np.asarray(np.linalg.norm(moved, axis=1))
+    return np.zeros(table.num_embeddings)

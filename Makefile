@@ -13,7 +13,7 @@ setup: .venv/installed
 	touch $@
 
 demo: setup
-	$(BIN)/fedthorn compare examples/demo.toml $(ARGS)
+	$(BIN)/fedthorn compare --audit examples/demo.toml $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

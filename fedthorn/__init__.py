@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from fedthorn.detectors.gate import AnomalyGate as AnomalyGate
     from fedthorn.detectors.storage import load_detector as load_detector
     from fedthorn.errors import InputError as InputError
+    from fedthorn.launch.audit import audit_model as audit_model
+    from fedthorn.launch.repair import repair_model as repair_model
     from fedthorn.strategies.aggregation import aggregate as aggregate
     from fedthorn.strategies.conformance import check_defense as check_defense
     from fedthorn.strategies.core.defense import Outcome as Outcome
@@ -61,9 +63,11 @@ _HOMES = {
     "Updates": "strategies.core.updates",
     "Verdict": "strategies.core.verdicts",
     "aggregate": "strategies.aggregation",
+    "audit_model": "launch.audit",
     "check_defense": "strategies.conformance",
     "load_detector": "detectors.storage",
     "load_model": "tasks.predictor",
+    "repair_model": "launch.repair",
 }
 __all__ = list(_HOMES)
 

@@ -15,17 +15,19 @@ from fedthorn.reporting.comparison import Comparison, check_usable, write_index
 from fedthorn.reporting.gauntlet import GAUNTLET
 from fedthorn.reporting.ranking import Ranking
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
+from fedthorn.runs.formats import write_json
 
 
-def compare_all(arguments: Sequence[str], out: Path | None) -> None:
+def compare_all(arguments: Sequence[str], out: Path | None, *, with_audit: bool = False) -> None:
     if out and (out / GAUNTLET).exists():
         raise InputError(f"{out} holds a gauntlet. Choose another --out.")
     out = run_plan(make_plan(combinations(arguments), out, with_controls=True), out, "compare")
     from fedthorn.reporting.comparison_sentences import comparison_headline
     from fedthorn.reporting.report import write_report
 
-    report = write_report(out)
     comparison = Comparison.load(out)
+    audited = _audit_worst(comparison) if with_audit else None
+    report = write_report(out)
     table = _table(*comparison.keys, *comparison.columns.values())
     for group in comparison.groups:
         values = (printable(group.settings[key]) for key in comparison.keys)
@@ -38,6 +40,8 @@ def compare_all(arguments: Sequence[str], out: Path | None) -> None:
             table.add_row(*map(printable, ranking.shown(row)))
         console.print("", table, "", soft_wrap=False)
         console.print(" ".join(ranking.notes()), soft_wrap=False)
+    if audited:
+        console.print(audited, soft_wrap=False)
     console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
     check_completed(comparison)
 
@@ -45,6 +49,26 @@ def compare_all(arguments: Sequence[str], out: Path | None) -> None:
 def _table(*headings: str) -> Table:
     """A name that is too wide goes on in the next line, since its options come last."""
     return Table(*(Column(heading, overflow="fold") for heading in headings), box=None)
+
+
+def _audit_worst(comparison: Comparison) -> str | None:
+    """The true figures choose the run. The audit itself sees none of them."""
+    from fedthorn.cli.audit import track
+    from fedthorn.launch.audit import audit_case
+    from fedthorn.launch.audit_case import OwnRun
+    from fedthorn.reporting.audit_page import AUDIT, audit_sentences
+    from fedthorn.tasks.saved_model import SavedModel
+
+    if not (completed := [run for run in comparison.runs if run.completed]):
+        return None
+    worst = max(completed, key=lambda run: run.summary["attack_success"] or 0)
+    try:
+        own = OwnRun.open(SavedModel.open(worst.folder.path))
+        audit = audit_case(own.case(own.clean_examples({})[0]), None, track)
+    except InputError as error:
+        return f"There is no audit. {error}"
+    write_json(worst.folder.path / AUDIT, "audit", audit)
+    return f"Audit of the run with {worst.config.defense}: {audit_sentences(audit)[0]}"
 
 
 def run_plan(plan: Plan, out: Path | None, label: str) -> Path:

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 import fedthorn
-from fedthorn.cli import deploy, detector, model
-from fedthorn.cli.arguments import Settings
+from fedthorn.cli import audit, deploy, detector, model
+from fedthorn.cli.arguments import Out, Settings
 from fedthorn.errors import InputError, RunError
 from fedthorn.launch import environment
 
@@ -25,8 +25,6 @@ app = typer.Typer(
 )
 app.add_typer(detector.app, name="detector")
 app.add_typer(deploy.app, name="deploy")
-
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: a new folder under runs/.")]
 
 
 @app.command()
@@ -51,14 +49,20 @@ def run(
 
 
 @app.command()
-def compare(settings: Settings = None, out: Out = None) -> None:
+def compare(
+    settings: Settings = None,
+    out: Out = None,
+    with_audit: Annotated[
+        bool, typer.Option("--audit", help="Audit the run in which the attack did best.")
+    ] = False,
+) -> None:
     """Run every combination of values, and report on them side by side.
 
     Finished runs in --out are kept. Example: fedthorn compare attack=cba defense=median,feddlad
     """
     from fedthorn.cli.compare import compare_all
 
-    compare_all(settings or [], out)
+    compare_all(settings or [], out, with_audit=with_audit)
 
 
 @app.command()
@@ -74,11 +78,14 @@ def gauntlet(settings: Settings = None, out: Out = None) -> None:
 
 app.command()(model.predict)
 app.command()(model.export)
+app.command()(audit.audit)
+app.command()(audit.repair)
+app.command()(audit.rollback)
 
 
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Rebuild report.html from the records of a run, a comparison or a gauntlet."""
+    """Rebuild report.html from the records of a run, a comparison, a gauntlet or an audit."""
     from fedthorn.reporting.report import write_report
 
     typer.echo(f"Report: {write_report(folder)}")

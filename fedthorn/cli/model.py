@@ -43,7 +43,7 @@ def predict(
 
     Example: fedthorn predict runs/first new.csv --out labels.csv
     """
-    saved = _with_columns(_open(run), columns or [])
+    saved = _with_columns(open_model(run), columns or [])
     if not inputs.exists():
         raise InputError(f"The input {inputs.absolute()} does not exist.")
     if out.exists() and (not out.is_file() or out.samefile(inputs)):
@@ -77,7 +77,7 @@ def export(
 
     Example: fedthorn export runs/first --out my-model
     """
-    saved = _open(run)
+    saved = open_model(run)
     with filling(out) as scratch:
         trained = saved.build(model=model, plugin_dir=plugin_dir, device="cpu")
         trained.task.export(trained, scratch)
@@ -85,7 +85,7 @@ def export(
     typer.echo(f"Exported to {out}. Its README.md shows how to load it.")
 
 
-def _open(run: Path) -> "SavedModel":
+def open_model(run: Path) -> "SavedModel":
     from fedthorn.tasks.saved_model import SavedModel
 
     saved = SavedModel.open(run)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from fedthorn.reporting.audit_page import audits_among
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.comparison import Comparison, Group, control_of
 from fedthorn.reporting.comparison_sentences import comparison_headline
@@ -48,6 +49,7 @@ def comparison_page(comparison: Comparison, ranking: Ranking) -> dict[str, Any]:
             for groups in scenarios[:MAX_SCENARIOS_WITH_CURVES]
         ],
         "curves_left_out": max(0, len(scenarios) - MAX_SCENARIOS_WITH_CURVES),
+        "audits": audits_among(run.folder for run in comparison.runs if run.completed),
         "maps": _maps(comparison),
         "comparison": comparison,
         "config": shared,

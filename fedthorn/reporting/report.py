@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from fedthorn.errors import InputError
+from fedthorn.reporting.audit_page import AUDIT, audit_page
 from fedthorn.reporting.comparison import INDEX, Comparison
 from fedthorn.reporting.comparison_page import comparison_page
 from fedthorn.reporting.comparison_tables import write_tables
@@ -58,6 +59,9 @@ def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
         for found in damage:
             log.warning("%s The report's figures do not depend on it.", found)
         page = _TEMPLATES.get_template("run.html.md").render(content)
+    elif (folder / AUDIT).is_file():
+        content = audit_page(folder)
+        page = _TEMPLATES.get_template("audit.html.md").render(content, page=content)
     else:
         raise InputError(
             f"{folder} holds neither a run nor a comparison: {SUMMARY} or {INDEX} is missing."

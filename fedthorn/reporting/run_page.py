@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from fedthorn.reporting.audit_page import repair_sentences
 from fedthorn.reporting.cautions import cautions, class_name, lost_classes
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.run_sentences import run_headline
@@ -117,6 +118,7 @@ def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any
         "map": verdict_map(records, summary.get("attackers", ())),
         "alarms": [gate for gate in gates if gate["alarm"]],
         "samples": samples,
+        "repair": repair_sentences(summary["repair"]) if "repair" in summary else None,
     }
 
 

@@ -1,6 +1,6 @@
 """All that a run needs to go on after a round, in two files: the model, and the private rest."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -60,9 +60,16 @@ class Checkpoints:
         older = {number for number in self.rounds() if number < checkpoint.round - 1}
         # The multiples of the highest powers of two stay longest, and so stay evenly spread.
         wanted = sorted(older & kept_rounds(checkpoint.round), key=lambda n: (-(n & -n), n))
-        for old in older - set(wanted[: OLDER_BYTES // size]):
-            (self.private / self.file(old).name).unlink(missing_ok=True)
-            self.file(old).unlink()
+        self.remove(older - set(wanted[: OLDER_BYTES // size]))
+
+    def remove(self, rounds: Iterable[int]) -> None:
+        for file in map(self.file, rounds):
+            (self.private / file.name).unlink(missing_ok=True)
+            file.unlink()
+
+    def model(self, round_: int) -> Arrays:
+        """It needs nothing from private/."""
+        return _read(self.file(round_))[0]["model"]
 
     def load(self, round_: int) -> Checkpoint:
         path = self.file(round_)

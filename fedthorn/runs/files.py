@@ -26,8 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose files all go into a new or empty `folder`, or none does."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists, and is not empty. Choose another --out.")
+    check_fillable(folder)
     is_new, scratch = not folder.exists(), folder / f".{os.getpid()}.unfinished"
     try:
         scratch.mkdir(parents=True)
@@ -41,6 +40,11 @@ def filling(folder: Path) -> Iterator[Path]:
     for path in scratch.iterdir():
         path.rename(folder / path.name)
     scratch.rmdir()
+
+
+def check_fillable(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and is not empty. Choose another --out.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -210,18 +210,22 @@ class RunFolder:
                 f"{self.path} already holds a run. Add --resume to continue it, "
                 "or choose another --out."
             )
-        before, summary = self.config().to_dict(), self.summary()
+        summary = self.summary()
         if summary.get("deployed", deployed) != deployed:
             kind, fix = ("a simulation", "without") if deployed else ("deployed", "with")
             raise InputError(f"The run in {self.path} is {kind}. Resume it {fix} --superlink.")
-        if change := _change(before, summary["content"], config.to_dict(), content or {}):
-            raise InputError(f"The run in {self.path} {change}. Choose another --out.")
+        self.check_same(config, content or {})
         if config.rounds < (done := summary["rounds"]):
             raise InputError(
                 f"The run in {self.path} already has {done} rounds, not {config.rounds}."
             )
         if not self.is_complete(config):
             self.last_checkpoint()
+
+    def check_same(self, config: Config, content: Content) -> None:
+        before, held = self.config().to_dict(), self.summary()["content"]
+        if change := _change(before, held, config.to_dict(), content):
+            raise InputError(f"The run in {self.path} {change}. Choose another --out.")
 
     def check_unused(self) -> None:
         if self.checkpoints.rounds():
@@ -246,8 +250,11 @@ class RunFolder:
                 log.warning("%s The run goes on from what is sound.", error)
             known, records = self.summary(), self._resumable_records()
             known.pop("error", None)
+        self.restart(settings, records, known | facts)
+
+    def restart(self, settings: Record, records: Sequence[Record], summary: Record) -> None:
         self.private.mkdir(mode=0o700, exist_ok=True)
-        self.rewind(records, known | facts | {"settings": settings})
+        self.rewind(records, summary | {"settings": settings})
         write_text(self.config_file, tomli_w.dumps(settings))
 
     def rewind(self, records: Sequence[Record], summary: Record) -> None:

@@ -30,14 +30,18 @@ class Recorder:
         facts: What the summary holds beside the figures. Changes are written with the next round.
     """
 
-    def __init__(self, folder: RunFolder, *, tensorboard: bool = False) -> None:
+    def __init__(
+        self, folder: RunFolder, *, tensorboard: bool = False, resuming: bool = True
+    ) -> None:
+        """Unless it is `resuming`, it adds to all the records, and needs no checkpoint."""
         self.folder = folder
-        self.checkpoint = folder.last_checkpoint()
-        self.records = folder.records()[: self.checkpoint.round if self.checkpoint else 0]
+        self.checkpoint = folder.last_checkpoint() if resuming else None
+        done = self.checkpoint.round if self.checkpoint else 0
+        self.records = folder.records()[: done if resuming else None]
         self.facts = folder.summary()
         self.facts["versions"] = dict(_versions())
         self.clients_history = History.within(folder.private)
-        self._checksums: dict[str, str] = {}
+        self._checksums: dict[str, str] = {} if resuming else dict(self.facts["checksums"])
         self.samples: Sequence[Record] = ()
         self._stored_samples = self.samples
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))

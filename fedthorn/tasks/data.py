@@ -109,9 +109,7 @@ def prepare(config: Config, root_size: int | None = None) -> Data:
 def prepare_test_set(config: Config) -> Data:
     """A deployed server's own file or folder: all of it is for testing, but for a root set."""
     source = load_source(config)
-    rows = _stratified(
-        np.arange(len(source.labels)), source.labels, stream(config.seed, "root set")
-    )
+    rows = stratified(np.arange(len(source.labels)), source.labels, stream(config.seed, "root set"))
     root, reference = _held_by_server(config, rows)
     split = Split(rows[:0], rows[len(root) :][: config.test_samples or None], root, reference)
     return _data(config, source, split)
@@ -137,8 +135,8 @@ def split_rows(config: Config, root_size: int | None = None) -> Split:
     if not len(test):
         raise InputError("The data has too few different examples to set a test set aside.")
     if config.test_samples:
-        test = _stratified(test, labels, stream(config.seed, "test cap"))[: config.test_samples]
-    ordered = _stratified(train, labels, stream(config.seed, "root set"))
+        test = stratified(test, labels, stream(config.seed, "test cap"))[: config.test_samples]
+    ordered = stratified(train, labels, stream(config.seed, "root set"))
     held = _held_by_server(config, ordered) if root_size is None else (ordered[:root_size],)
     return Split(stream(config.seed, "shuffle").permutation(train), np.sort(test), *held)
 
@@ -200,7 +198,7 @@ def _originals(source: Source) -> Rows:
     return np.array([first_copy.setdefault(key, row) for row, key in enumerate(keys)])
 
 
-def _stratified(rows: Rows, labels: NDArray[np.int64], rng: np.random.Generator) -> Rows:
+def stratified(rows: Rows, labels: NDArray[np.int64], rng: np.random.Generator) -> Rows:
     """The rows in a random order whose every beginning has the classes in proportion."""
     rows = rng.permutation(rows)
     progress = np.empty(len(rows))

@@ -66,9 +66,7 @@ class ModuleProbe:
             return self._scores(limit).float().cpu().numpy()
 
     def _scores(self, limit: int | None = None) -> Tensor:
-        logits = torch.cat([_logits_in(output) for output in self._outputs(limit)])
-        if logits.ndim == 1 or logits.shape[1] == 1:  # one score, for the second of two classes
-            logits = torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
+        logits = as_class_scores(torch.cat(list(map(_logits_in, self._outputs(limit)))))
         if self.labels is not None and (logits.ndim != 2 or self.labels.max() >= logits.shape[1]):
             raise InputError(
                 f"The reference labels go up to {self.labels.max()}, but the model's output has "
@@ -189,6 +187,13 @@ def _class_numbers(labels: Any, count: int) -> NDArray[np.int64]:
     if numbers.size != count or not is_whole:
         raise InputError(f"The reference labels must be {count} class numbers, from 0.")
     return numbers.astype(np.int64).ravel()
+
+
+def as_class_scores(logits: Tensor) -> Tensor:
+    """A single score is that of the second of two classes."""
+    if logits.ndim > 1 and logits.shape[1] > 1:
+        return logits
+    return torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
 
 
 def _logits_in(output: Any) -> Tensor:

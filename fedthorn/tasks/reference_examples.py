@@ -1,11 +1,13 @@
 """The clean examples that a run's server holds, as the key `reference` names them."""
 
+from collections.abc import Mapping, Sequence
+
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.tasks.catalog import is_path
 from fedthorn.tasks.data import Data
-from fedthorn.tasks.examples import Examples
+from fedthorn.tasks.examples import Examples, Shape
 from fedthorn.tasks.own_data import column_settings, own_data
 
 
@@ -13,10 +15,16 @@ def reference_examples(config: Config, data: Data) -> Examples | None:
     path = str(config.reference)
     if not is_path(path):
         return data.reference if len(data.rows.reference) else None
-    site = Site.checked({"data": path, **column_settings(config)})
+    shape = data.everything.inputs.shape[1:]
+    return examples_at(path, data.config, data.classes, shape, column_settings(config))
+
+
+def examples_at(
+    path: str, config: Config, classes: Sequence[str], shape: Shape, columns: Mapping[str, object]
+) -> Examples:
+    site = Site.checked({"data": path, **columns})
     try:
-        shape = data.everything.inputs.shape[1:]
-        return own_data(data.config, site, data.classes, shape, evaluates=False).everything
+        return own_data(config, site, classes, shape, evaluates=False).everything
     except UnusableDataError as error:
         raise InputError(
             f"The reference {path} must be data of the run's own kind and classes ({error})."

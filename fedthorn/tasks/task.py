@@ -15,6 +15,7 @@ from fedthorn.tasks.cache import files_in
 from fedthorn.tasks.examples import Examples, NewInputs, Shape, Source
 
 if TYPE_CHECKING:
+    from fedthorn.detectors.audit.space import Space
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.tables.schema import Described
     from fedthorn.tasks.trained import Trained
@@ -159,6 +160,13 @@ class Task(ABC):
     @property
     def can_shift(self) -> bool:
         return type(self).shifted is not Task.shifted
+
+    def trigger_space(self, config: Config) -> "Space":
+        """Where an audit looks for a trigger."""
+        raise InputError(
+            f"A model of {self.name} cannot be audited or repaired: both look for a trigger that "
+            "moves inputs from one class to another, and it has no classes."
+        )
 
     def samples(self, config: Config, inputs: NDArray[Any]) -> list[dict[str, str]]:
         """The first few inputs, for the report to show."""

@@ -34,6 +34,7 @@ from fedthorn.tasks.images.pretrained import (
 from fedthorn.tasks.task import Task
 
 if TYPE_CHECKING:
+    from fedthorn.detectors.audit.space import Space
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.trained import Trained
 
@@ -199,6 +200,11 @@ class Images(Task):
     def shifted(self, config: Config, inputs: NDArray[Any]) -> NDArray[Any]:
         faded: NDArray[Any] = np.rint(0.6 * np.arange(256) + 0.25 * 255).astype(np.uint8)[inputs]
         return faded
+
+    def trigger_space(self, config: Config) -> "Space":
+        from fedthorn.detectors.audit.pixels import Pixels
+
+        return Pixels()
 
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
         from PIL import Image

@@ -26,6 +26,7 @@ from fedthorn.tasks.tables.sources import Origin, describe, load
 from fedthorn.tasks.task import Task
 
 if TYPE_CHECKING:
+    from fedthorn.detectors.audit.space import Space
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.trained import Trained
 
@@ -164,6 +165,11 @@ class Tables(Task):
             present = slice(None) if code is None else inputs[:, code] == 0
             shifted[present, number] += 0.5
         return shifted
+
+    def trigger_space(self, config: Config) -> "Space":
+        from fedthorn.tasks.tables.trigger_space import NamedColumns
+
+        return NamedColumns(_schema(config))
 
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
         values = _schema(config).describe(encoded)

@@ -16,6 +16,7 @@ from fedthorn.tasks.text.new_texts import new_texts
 from fedthorn.tasks.text.task import PRESET, TokenTask
 
 if TYPE_CHECKING:
+    from fedthorn.detectors.audit.space import Space
     from fedthorn.tasks.network import Network
     from fedthorn.tasks.trained import Trained
 
@@ -66,6 +67,12 @@ class Text(TokenTask):
 
     def input_shape(self, config: Config) -> Shape:
         return (config.max_tokens,)
+
+    def trigger_space(self, config: Config) -> "Space":
+        from fedthorn.detectors.audit.words import Words
+
+        words = pretrained.tokenizer(config.model)
+        return Words(words.decode, PADDING, frozenset(words.all_special_ids))
 
     def sample(self, config: Config, encoded: NDArray[Any]) -> dict[str, str]:
         decode = pretrained.tokenizer(config.model).decode

@@ -1,0 +1,71 @@
+"""Auditing a run, and writing what was found."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fedthorn.detectors.audit.auditing import Track, audit
+from fedthorn.detectors.audit.record import audit_record
+from fedthorn.launch.audit_case import Case
+from fedthorn.reporting.audit_page import AUDIT
+from fedthorn.reporting.report import write_report
+from fedthorn.runs.files import filling
+from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.formats import Record, write_json
+from fedthorn.tasks.audit_probe import Decode
+
+
+def untracked(items: Iterable[Any], step: str, total: int) -> Iterable[Any]:
+    return items
+
+
+def audit_case(
+    case: Case, out: Path | None, track: Track = untracked, arguments: Sequence[str] = ()
+) -> Record:
+    """A repair needs the command's `arguments` too, to find the same trigger."""
+    if out:
+        with filling(out) as scratch:
+            record = audit_case(case, None, track, arguments)
+            write_json(scratch / AUDIT, "audit", record)
+            write_report(scratch)
+        return record
+    past, space, summary = case.past(), case.form.space, case.folder.summary()
+    with case.subject() as subject:
+        leads = None if case.leads is None else case.leads.to(subject.inputs.device)
+        record = audit_record(audit(subject, space, past, leads, track), subject, space, leads)
+    history = past and {"clients": len(past.clients), "first_round": past.spans[0].first}
+    run = {"folder": str(case.folder.path), "rounds": summary["rounds"], "history": history}
+    run |= {"init": case.folder.settings().get("init", ""), "arguments": list(arguments)}
+    return record | {"run": run | {key: summary.get(key, False) for key in ("deployed", "own_app")}}
+
+
+def audit_model(
+    run: str | os.PathLike[str],
+    model: nn.Module,
+    inputs: Any,
+    labels: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    classes: Sequence[str] | None = None,
+    decode: Decode | None = None,
+    suspects: Any = None,
+) -> Record:
+    """Audit the run of your own Flower app, and return what audit.json holds.
+
+    Args:
+        run: The folder that the strategy was given as `out`.
+        model: A torch module of the federation's architecture. It is left as it is.
+        inputs: A few hundred clean examples, as the module takes them: images, rows of numbers,
+            token ids, or a mapping with `input_ids` and `attention_mask`.
+        labels: Each example's class number.
+        out: A new folder for audit.json and report.html.
+        classes: The classes' names.
+        decode: Turns a list of token ids into text, as a tokenizer's `decode` does.
+        suspects: A batch of up to eight suspicious inputs, in the form of `inputs`.
+    """
+    folder = RunFolder(Path(run).expanduser())
+    case = Case.of_app(folder, model, inputs, labels, classes, decode, suspects)
+    return audit_case(case, None if out is None else Path(out).expanduser())

@@ -1,0 +1,169 @@
+"""What an audit or a repair says, in the terminal and on its page."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedthorn.errors import printable
+from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.formats import Record, read_json
+
+AUDIT = "audit.json"
+MOST_NAMED = 12
+
+
+def audit_page(folder: Path) -> dict[str, Any]:
+    audit = read_json(folder / AUDIT, "audit")
+    return {
+        "title": f"Audit of {Path(audit['run']['folder']).name}",
+        "audit": audit,
+        "headline": _headline(audit),
+        "searched": _searched(audit),
+        "cautions": _cautions(audit),
+        "commands": _commands(audit),
+        "config": {"run": audit["run"]["folder"], "rounds": audit["run"]["rounds"]},
+    }
+
+
+def audits_among(runs: Iterable[RunFolder]) -> list[dict[str, Any]]:
+    """Those that `compare --audit` left in runs' folders, unless a run has gone on since."""
+    pages = [(run, audit_page(run.path)) for run in runs if (run.path / AUDIT).is_file()]
+    return [
+        page | {"defense": run.settings()["defense"], "attackers": summary["attackers"]}
+        for run, page in pages
+        if (summary := run.summary())["rounds"] == page["audit"]["run"]["rounds"]
+    ]
+
+
+def audit_sentences(audit: Record) -> list[str]:
+    lines = [_headline(audit)]
+    for finding in audit["findings"]:
+        lines.append(
+            f"With {_trigger(finding)}, {finding['success']:.0%} of class {finding['source']} is "
+            f"called {finding['target']}, against {finding['success_without_trigger']:.0%} without."
+        )
+    if not audit["findings"]:
+        lines.append(_searched(audit))
+    commands = [f"{purpose}: {command}" for purpose, command in _commands(audit).items()]
+    return [*lines, *(f"Note: {caution}" for caution in _cautions(audit)), *commands]
+
+
+def repair_sentences(repair: Record) -> list[str]:
+    lines = [
+        f"With {_trigger(found)}, {found['after']:.0%} of class {found['source']} is now called "
+        f"{found['target']}, and {found['success']:.0%} was before."
+        for found in repair["triggers"]
+    ] or ["No trigger was found, so the model only forgot what the clean examples do not use."]
+    if None not in repair["attack_success"]:
+        lines.append(
+            "The simulated attack's success went from {:.1%} to {:.1%}.".format(
+                *repair["attack_success"]
+            )
+        )
+    worst = min(repair["classes"], key=lambda row: row["recall"][1] - row["recall"][0])
+    lines.append(
+        "Accuracy went from {:.1%} to {:.1%} on {:,} other examples. ".format(
+            *repair["accuracy"], repair["examples"]
+        )
+        + "Class {} fared worst: its recall went from {:.1%} to {:.1%}.".format(
+            worst["class"], *worst["recall"]
+        )
+    )
+    if blamed := repair["blamed"]:
+        lines.append(f"If you train on, leave out {_listed('client', blamed)}, who taught it.")
+    if missing := repair["classes_without_examples"]:
+        lines.append(
+            f"The clean examples lack {_listed('class', missing)}, whose recall may have suffered."
+        )
+    return lines
+
+
+def _headline(audit: Record) -> str:
+    if not audit["findings"]:
+        return "No backdoor was found."
+    first, blamed = audit["findings"][0], audit["blamed"]
+    found = f"The model {first['confidence']} has a backdoor to class {first['target']}"
+    if not blamed:
+        return f"{found}."
+    return f"{found}, taught by {_listed('client', blamed)} from round {_since(audit)}."
+
+
+def _searched(audit: Record) -> str:
+    searched = audit["searched"]
+    pairs = searched.get("pairs")
+    scope = f"{pairs} pairs of classes" if pairs else f"{searched['targets']} target classes"
+    text = f"For {scope}, on {searched['examples']} clean examples, the search tried "
+    text += f"{searched['triggers']}."
+    if audit["findings"]:
+        return text
+    strongest = searched["strongest"]
+    nearest = (
+        f"The most suspicious trigger had {strongest:.0%} of the evidence that a backdoor needs."
+        if strongest < 1
+        else "One trigger was suspicious, but it hardly fools the model."
+    )
+    return f"{text} {nearest} A trigger of another kind would be missed."
+
+
+def _cautions(audit: Record) -> list[str]:
+    cautions, history, searched = [], audit["run"]["history"], audit["searched"]
+    if not history:
+        cautions.append(
+            "The run has no history of its clients' updates, so nobody can be named, and fewer "
+            "backdoors are found."
+        )
+    elif audit["findings"] and not audit["blamed"]:
+        cautions.append(
+            "No few clients stand out as its teachers. Most may have taught it, or it may be a "
+            "weak spot that nobody planted."
+        )
+    if init := audit["run"]["init"]:
+        cautions.append(
+            f"The run began from {printable(init, 500)}. A backdoor that was there already is "
+            "missed, so audit that model's run too."
+        )
+    if missing := searched["classes_without_examples"]:
+        cautions.append(
+            f"The clean examples lack {_listed('class', missing)}, so a trigger that works only "
+            "there is missed."
+        )
+    if searched["examples"] < 100:
+        cautions.append(f"{searched['examples']} clean examples are few. Give a few hundred.")
+    return cautions
+
+
+def _commands(audit: Record) -> dict[str, str]:
+    run = audit["run"]
+    if not audit["findings"] or (run["own_app"] and not run["arguments"]):
+        return {}
+    folder, given = shlex.quote(run["folder"]), shlex.join([run["folder"], *run["arguments"]])
+    commands = {"To remove it": f"fedthorn repair {given} --out repaired"}
+    if audit["blamed"] and not run["own_app"]:
+        without, link = (
+            shlex.quote(",".join(audit["blamed"])),
+            " --superlink NAME" * run["deployed"],
+        )
+        commands["To train on without them"] = (
+            f"fedthorn rollback {folder} --without {without} --to {_since(audit) - 1}{link} "
+            "--out rolled-back"
+        )
+    return commands
+
+
+def _since(audit: Record) -> int:
+    clients = (client for finding in audit["findings"] for client in finding["clients"])
+    return int(min(client["since"] for client in clients if client["since"]))
+
+
+def _trigger(finding: Record) -> str:
+    text = printable(finding["trigger"]["text"])
+    return text if "png" in finding["trigger"] else f'"{text}"'
+
+
+def _listed(kind: str, names: Sequence[str]) -> str:
+    shown = [printable(name, 60) for name in names[:MOST_NAMED]]
+    if len(names) == 1:
+        return f"{kind} {shown[0]}"
+    last = f"{len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else shown.pop()
+    return f"{kind}{'es' if kind.endswith('s') else 's'} {', '.join(shown)} and {last}"

@@ -1,0 +1,49 @@
+"""The values that an audit tries in a table's columns, under their own names."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fedthorn.detectors.audit.columns import Columns, Setting, values_to_try
+from fedthorn.tasks.tables.schema import Column, Inputs, Schema
+
+MOST_CATEGORIES = 100
+
+
+@dataclass(frozen=True)
+class NamedColumns(Columns):
+    schema: Schema
+
+    def settings(self, rows: Inputs) -> list[Setting]:
+        found, row = [], np.zeros_like(rows[:1])
+        for column in self.schema.columns:
+            number, _ = self.schema.slots(column)
+            numbers = [] if number is None else _numbers(column, rows[:, number])
+            for value in (*column.categories[:MOST_CATEGORIES], *numbers):
+                self.schema.put(row, column, value)
+                text = Schema((column,)).describe(row[0, self._slots(column)])[column.name]
+                found.append(self._setting(row[0], column, text))
+        return found
+
+    def of_row(self, row: Inputs) -> list[Setting]:
+        texts = self.schema.describe(row)
+        return [self._setting(row, column, texts[column.name]) for column in self.schema.columns]
+
+    def loosely(self, clean: Tensor, stamped: Tensor, rng: np.random.Generator) -> Tensor:
+        """Nothing lies between two categories."""
+        loose, numbers = super().loosely(clean, stamped, rng), len(self.schema.scaled)
+        loose[:, numbers:] = stamped[:, numbers:]
+        return loose
+
+    def _slots(self, column: Column) -> list[int]:
+        return [slot for slot in self.schema.slots(column) if slot is not None]
+
+    def _setting(self, row: Inputs, column: Column, text: str) -> Setting:
+        slots = self._slots(column)
+        return Setting(column.name, text, tuple(slots), tuple(row[slots].tolist()))
+
+
+def _numbers(column: Column, scaled: Inputs) -> list[float]:
+    tried = values_to_try(np.array([column.unscaled(value) for value in scaled]))
+    return [round(value) if column.whole else value for value in tried]

@@ -40,15 +40,25 @@ services:
       - site-4:/home/fedthorn/federation/sites/site-4
       - site-5:/home/fedthorn/federation/sites/site-5
 
-  # The SuperLink listens on the proxy's loopback, which only the run shares with them. The proxy
-  # owns that network stack, so it outlasts a restart of the server.
+  # Owns the network stack whose loopback the server, the proxy and the run share. It does nothing
+  # that could fail, so each of them finds the same stack again when it restarts.
+  network:
+    <<: *service
+    command: sleep infinity
+    restart: unless-stopped
+    depends_on:
+      init: {condition: service_completed_successfully}
+    networks:
+      default:
+        aliases: [proxy]
+
   server:
     <<: *service
     command: fedthorn deploy server federation --no-proxy
     restart: unless-stopped
-    network_mode: service:proxy
-    depends_on:
-      proxy: {condition: service_started, restart: true}
+    network_mode: service:network
+    depends_on: &after-the-network
+      network: {condition: service_started, restart: true}
     healthcheck:
       <<: *health
       test: [CMD, fedthorn, deploy, status, federation]
@@ -61,8 +71,8 @@ services:
     <<: *service
     command: fedthorn deploy proxy federation
     restart: unless-stopped
-    depends_on:
-      init: {condition: service_completed_successfully}
+    network_mode: service:network
+    depends_on: *after-the-network
     healthcheck:
       <<: *health
       test: [CMD, fedthorn, deploy, ping, federation]
@@ -74,8 +84,8 @@ services:
     command: >-
       fedthorn run dataset=digits partition=iid rounds=${FEDTHORN_ROUNDS:-10}
       --superlink fedthorn --out results/run --resume-or-start
-    restart: on-failure:3
-    network_mode: service:proxy
+    restart: on-failure:10
+    network_mode: service:network
     depends_on:
       server: {condition: service_healthy}
     volumes: *server-volumes

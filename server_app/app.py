@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,12 @@ from fedthorn.launch.flower_internals import is_simulation
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.files import write_text
-from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
+from fedthorn.runs.folder import RunFolder, exclusively, fresh_path, is_held
 from fedthorn.runs.given import resumed_settings
 from fedthorn.server_app.engines.deployed import Deployed, online_sites
 from fedthorn.server_app.engines.on_ray import find_partitions
 from fedthorn.server_app.engines.simulated import Simulated
-from fedthorn.server_app.experiment import MakeClients, run_experiment
+from fedthorn.server_app.experiment import run_experiment
 from fedthorn.tasks.fingerprints import fingerprints
 
 environment.keep_local()
@@ -53,12 +53,12 @@ def _run_batch(grid: Grid, paths: list[str]) -> None:
     if pid_file := os.environ.get(environment.PID_FILE_VARIABLE):
         write_text(Path(pid_file), str(os.getpid()))
     try:
-        _, make_clients = _connect(grid, workers_fit=True)
+        _, train = _connect(grid, workers_fit=True)
     except RunError as error:
         RunFolder(Path(paths[0])).fail(str(error))
         raise
     for path in paths:
-        run_experiment(grid, make_clients, RunFolder(Path(path)))
+        train(RunFolder(Path(path)))
 
 
 def _run_one(grid: Grid, run_config: UserConfig) -> None:
@@ -71,7 +71,7 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
         raise InputError("resume=true needs out to name the folder of an earlier run.")
     if resume and folder:
         settings = resumed_settings(folder, settings)
-    nodes, make_clients = _connect(grid, workers_fit=bool(os.environ.get("RAY_ADDRESS")))
+    nodes, train = _connect(grid, workers_fit=bool(os.environ.get("RAY_ADDRESS")))
     config = resolve({"clients": max(nodes, 1)} | settings)
     if not deployed and config.clients != nodes:
         raise InputError(
@@ -87,7 +87,7 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
         folder.begin(config, content)
         log.info("fedthorn: writing to %s", folder.path)
         try:
-            run_experiment(grid, make_clients, folder)
+            train(folder)
         finally:
             log.info("fedthorn: the report is %s", write_report(folder.path))
     if not deployed and nodes < 3:
@@ -98,19 +98,31 @@ def _run_one(grid: Grid, run_config: UserConfig) -> None:
         )
 
 
-def _connect(grid: Grid, *, workers_fit: bool) -> tuple[int, MakeClients]:
-    """How many nodes there are, and how a run reaches them.
+def _connect(grid: Grid, *, workers_fit: bool) -> tuple[int, Callable[[RunFolder], None]]:
+    """How many nodes there are, and what trains a run on them.
 
     `workers_fit` if our command or a cluster's owner chose their number, with the GPUs in mind.
     """
     if not is_simulation(grid):
-        return len(online_sites(grid)), partial(Deployed, grid)
+        return len(online_sites(grid)), partial(run_deployed, grid)
     nodes = find_partitions(grid)
 
     def simulated(config: Config, memory: Mapping[str, Any]) -> Simulated:
         return Simulated(grid, nodes, config, memory, None if workers_fit else gpu_limit([config]))
 
-    return len(nodes), simulated
+    return len(nodes), partial(run_experiment, grid, simulated)
+
+
+def run_deployed(grid: Grid, folder: RunFolder) -> None:
+    from fedthorn.server_app.bulletin import Bulletin
+
+    bulletin = Bulletin(folder, grid.run.run_id)
+    bulletin.show([])
+    try:
+        run_experiment(grid, partial(Deployed, grid, show=bulletin.show), folder)
+    finally:
+        if not is_held(folder.path):  # the command that would write the last report is gone
+            bulletin.report()
 
 
 def _nodes_option(count: int) -> str:

@@ -111,12 +111,11 @@ def site(
 
 @app.command()
 def status(folder: Folder) -> None:
-    """Show which sites are connected. It fails unless the server is ready."""
+    """Show the current round, and how each site stands. It fails unless the server is ready."""
     from fedthorn.deploy.federation import Federation
-    from fedthorn.deploy.server import site_statuses
+    from fedthorn.deploy.status import status_lines
 
-    for name, state in site_statuses(Federation.open(folder)).items():
-        typer.echo(f"{name}: {'has not connected yet' if state == 'registered' else state}")
+    typer.echo("\n".join(status_lines(Federation.open(folder))))
 
 
 @app.command()

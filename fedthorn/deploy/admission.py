@@ -49,7 +49,9 @@ def check_reachable(folder: Path, server: str) -> None:
     """For health checks: the proxy answers over TLS, and so does the SuperLink behind it."""
     try:
         trust = ssl.create_default_context(cafile=folder / "ca.crt")
-        answer = httpx.post(f"https://{server}/v1/fleet/get-run", verify=trust)
+        # A well-formed call with no signature, which Flower refuses without logging an error.
+        protobuf = {"content-type": "application/protobuf"}
+        answer = httpx.post(f"https://{server}/v1/fleet/get-run", headers=protobuf, verify=trust)
     except (httpx.TransportError, OSError) as error:
         raise UnreachableError(f"Cannot reach {server}: {error}.") from None
     if answer.is_server_error:

@@ -2,7 +2,9 @@
 
 import ipaddress
 import json
+import os
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,15 @@ from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from fedthorn.deploy import keys
+from fedthorn.deploy.runtime import TOKEN_FILE
 from fedthorn.errors import InputError, printable, unknown
 from fedthorn.runs.files import write_text
 from fedthorn.runs.formats import DamagedError, check_format, reading
 
 Port = Annotated[int, Field(ge=1, le=65535)]
+
+# Tells a ServerApp which federation's server started it.
+FEDERATION_VARIABLE = "FEDTHORN_FEDERATION"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _HOST = re.compile(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?")
@@ -63,6 +69,12 @@ class Federation:
         federation.registry()
         return federation
 
+    @classmethod
+    def hosting_this_run(cls) -> Self | None:
+        """None under a SuperLink that `deploy server` did not start."""
+        root = os.environ.get(FEDERATION_VARIABLE)
+        return cls(Path(root)) if root else None
+
     @property
     def server(self) -> Path:
         return self.root / "server"
@@ -70,6 +82,10 @@ class Federation:
     @property
     def exists(self) -> bool:
         return (self.server / "federation.json").is_file()
+
+    @property
+    def token_file(self) -> Path:
+        return self.server / TOKEN_FILE
 
     def site(self, name: str) -> Path:
         return self.root / "sites" / name
@@ -118,6 +134,13 @@ class Federation:
                     raise unknown("site", name, registry.sites)
                 registry.sites[name].revoked = True
             self._save(registry)
+
+    def new_token(self) -> str:
+        """The secret that shows the SuperLink who its operator is, until it is started again."""
+        token = secrets.token_hex(32)
+        self.token_file.unlink(missing_ok=True)
+        _write_private(self.token_file, token.encode())
+        return token
 
     def _check_new(self, registry: Registry, sites: Sequence[str]) -> None:
         taken = {name.casefold() for name in registry.sites}

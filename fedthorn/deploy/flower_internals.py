@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import httpx
@@ -13,11 +14,12 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedthorn.errors import RunError
+from fedthorn.launch.flower_internals import control_client
 
 
 @dataclass(frozen=True)
 class Control:
-    """The SuperLink's control API, which only the server machine can reach."""
+    """The SuperLink's control API, which only its operator can use."""
 
     _client: ControlHttpClient
 
@@ -39,6 +41,10 @@ class Control:
             changes.append(f"Registered {name}.")
         return changes
 
+    def is_running(self, run_id: int) -> bool:
+        run = self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict.get(run_id)
+        return bool(run and run.status.status != "finished")
+
     def stop_run(self, run_id: int) -> None:
         self._client.StopRun(control_pb2.StopRunRequest(run_id=run_id))
 
@@ -48,13 +54,16 @@ class Control:
 
 
 @contextmanager
-def control(address: str, ca_certificate: bytes | None) -> Iterator[Control]:
+def control(address: str, ca_certificate: bytes | None, token: str | None) -> Iterator[Control]:
     try:
-        with ControlHttpClient.from_server_address(
-            address, ca_certificate is None, ca_certificate, interceptors=[]
-        ) as client:
+        with control_client(address, ca_certificate, token) as client:
             yield Control(client)
     except httpx.HTTPError as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 401:
+            raise RunError(
+                f"The SuperLink at {address} obeys only the user who started it. Run this as that "
+                "user, with the same FLWR_HOME as `fedthorn deploy server`."
+            ) from None
         raise RunError(
             f"The SuperLink at {address} does not answer: {error}. "
             "Is `fedthorn deploy server` running on this machine?"
@@ -105,3 +114,22 @@ def remember_connection(name: str, address: str, ca_file: str) -> None:
     write_superlink_connection(
         SuperLinkConnection(name=name, address=address, root_certificates=ca_file)
     )
+
+
+def remember_token(address: str, token: str, home: Path | None = None) -> None:
+    """Log `flwr` in, as `flwr login` would. Only the file's owner can read it."""
+    from flwr.cli import constant
+    from flwr.supercore.credential_store.file_credential_store import FileCredentialStore
+
+    store = FileCredentialStore(home / "credentials.yaml" if home else None)
+    store.set(constant.AUTHN_TYPE_STORE_KEY % address, b"oidc")
+    for key in (constant.ACCESS_TOKEN_STORE_KEY, constant.REFRESH_TOKEN_STORE_KEY):
+        store.set(key % address, token.encode())
+
+
+def known_token(address: str) -> str | None:
+    from flwr.cli.constant import ACCESS_TOKEN_STORE_KEY
+    from flwr.supercore.credential_store import get_credential_store
+
+    token = get_credential_store().get(ACCESS_TOKEN_STORE_KEY % address)
+    return token.decode() if token else None

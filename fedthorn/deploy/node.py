@@ -1,5 +1,6 @@
 """One site: Flower's SuperNode, started again whenever the server has been away."""
 
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from fedthorn.config.plugins import look_in
 from fedthorn.config.schema import Mark
 from fedthorn.config.settings import read_toml
 from fedthorn.config.site import Site
+from fedthorn.deploy import runtime
 from fedthorn.deploy.admission import UnreachableError, ask_admission
 from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.processes import free_port, kept, program, scratch_folder
@@ -84,15 +86,21 @@ def _check(site: Site, say: Callable[[str], object]) -> None:
 
 
 def _run_supernode(folder: Path, server: str, site: Site) -> None:
-    scratch = scratch_folder()
+    scratch, port = scratch_folder(), free_port()
     settings = site.model_dump(by_alias=True, exclude_none=True)
     (scratch / "node.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+    (secret := scratch / "executor.secret").write_text(secrets.token_hex(32))
     command = [program("flower-supernode"), f"--superlink={server}"]
-    command += [f"--root-certificates={folder / 'ca.crt'}", "--host=127.0.0.1"]
-    command += [f"--port={free_port()}", f"--auth-supernode-private-key={folder / 'site.key'}"]
+    command += [f"--root-certificates={folder / 'ca.crt'}", "--host=127.0.0.1", f"--port={port}"]
+    command += [f"--auth-supernode-private-key={folder / 'site.key'}"]
+    command += ["--isolation=process", f"--superexec-auth-secret-file={secret}"]
     try:
         with kept([*command, f"--node-config={scratch / 'node.toml'}"], scratch) as node:
-            node.process.wait()
+            if not node.await_port(port):
+                return
+            with kept(runtime.command("executor", "site", f"127.0.0.1:{port}", secret)) as executor:
+                while not (node.ended or executor.ended):
+                    time.sleep(0.2)
     except KeyboardInterrupt:
         with suppress(RunError):  # sign out, so that the server stops waiting for us
             ask_admission(folder, server)

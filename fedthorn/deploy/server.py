@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import NoReturn
 
-from fedthorn.deploy.federation import Federation
-from fedthorn.deploy.flower_internals import control, remember_connection
+from fedthorn.deploy import runtime
+from fedthorn.deploy.federation import FEDERATION_VARIABLE, Federation
+from fedthorn.deploy.flower_internals import Control, control, remember_connection, remember_token
 from fedthorn.deploy.proxy import caddy, run_proxy
 from fedthorn.errors import InputError, RunError
-from fedthorn.launch.processes import Kept, kept, program
+from fedthorn.launch.processes import Kept, kept
 from fedthorn.runs.folder import exclusively
 
 Say = Callable[[str], object]
@@ -21,33 +22,27 @@ def serve(federation: Federation, listen: str | None, say: Say) -> NoReturn:
     The SuperLink keeps no database. After a crash it therefore has no stale runs or sessions,
     and what must last is in the registry and the run folders.
     """
-    registry, folder = federation.registry(), federation.server
-    address, ca = _control_address(federation), (folder / "ca.crt").read_bytes()
-    command = [program("flower-superlink"), "--host=127.0.0.1", f"--port={registry.control_port}"]
-    command += ["--enable-supernode-auth", "--disable-runtime-dependency-installation"]
-    command += [f"--ssl-ca-certfile={folder / 'ca.crt'}", f"--ssl-certfile={folder / 'server.crt'}"]
-    command += [f"--ssl-keyfile={folder / 'server.key'}"]
+    registry = federation.registry()
     if listen is not None:
         caddy()
     with ExitStack() as stack:
-        stack.enter_context(exclusively(folder))
-        parts = {"SuperLink": stack.enter_context(kept(command, cwd=folder))}
-        _await_port("SuperLink", parts["SuperLink"], registry.control_port)
-        with control(address, ca) as client:
-            client.synchronise(registry.active)
-        remember_connection(registry.name, address, str(folder / "ca.crt"))
-        if listen is not None:
-            parts["proxy"] = stack.enter_context(run_proxy(federation, listen))
-            _await_port("proxy", parts["proxy"], registry.port)
+        stack.enter_context(exclusively(federation.server))
+        parts = _start_flower(federation, stack)
+        proxies = stack.enter_context(ExitStack())
+        proxy = None if listen is None else _start_proxy(federation, listen, proxies)
         say(
             f"Ready for {len(registry.active)} site(s) at {registry.host}:{registry.port}. "
             f"Start a run with: fedthorn run --superlink {registry.name}"
         )
         while not (ended := [name for name, part in parts.items() if part.ended]):
             time.sleep(1)
+            if listen is not None and proxy and proxy.ended:  # it holds nothing, so runs go on
+                proxies.close()
+                proxy = _start_proxy(federation, listen, proxies)
+                say("The proxy stopped, and was started again.")
             try:
                 if (latest := federation.registry()) != registry:
-                    with control(address, ca) as client:
+                    with control_of(federation) as client:
                         say(" ".join(client.synchronise(latest.active)))
                     registry = latest
             except (InputError, RunError) as error:
@@ -61,13 +56,33 @@ def serve_proxy(federation: Federation, listen: str) -> NoReturn:
     raise RunError("The proxy stopped. Its last words are above.")
 
 
-def site_statuses(federation: Federation) -> dict[str, str]:
-    with control(_control_address(federation), (federation.server / "ca.crt").read_bytes()) as link:
-        statuses = link.statuses()
-    registry = federation.registry()
-    if statuses.keys() != registry.active.keys():
-        raise RunError("The server has not yet caught up with the list of sites.")
-    return {name: statuses.get(name, "revoked") for name in registry.sites}
+def control_of(federation: Federation) -> AbstractContextManager[Control]:
+    token = federation.token_file.read_text() if federation.token_file.exists() else None
+    return control(_control_address(federation), (federation.server / "ca.crt").read_bytes(), token)
+
+
+def _start_flower(federation: Federation, stack: ExitStack) -> dict[str, Kept]:
+    registry, folder = federation.registry(), federation.server
+    address, token = _control_address(federation), federation.new_token()
+    link = stack.enter_context(kept(runtime.command("link", folder, registry.control_port)))
+    _await_port("SuperLink", link, registry.control_port)
+    command = runtime.command(
+        "executor", "server", address, federation.token_file, folder / "ca.crt"
+    )
+    executor = stack.enter_context(
+        kept(command, cwd=folder, variables={FEDERATION_VARIABLE: str(federation.root)})
+    )
+    remember_connection(registry.name, address, str(folder / "ca.crt"))
+    remember_token(address, token)
+    with control_of(federation) as client:
+        client.synchronise(registry.active)
+    return {"SuperLink": link, "executor of runs": executor}
+
+
+def _start_proxy(federation: Federation, listen: str, stack: ExitStack) -> Kept:
+    proxy = stack.enter_context(run_proxy(federation, listen))
+    _await_port("proxy", proxy, federation.registry().port)
+    return proxy
 
 
 def _control_address(federation: Federation) -> str:
@@ -75,7 +90,5 @@ def _control_address(federation: Federation) -> str:
 
 
 def _await_port(name: str, part: Kept, port: int) -> None:
-    while not part.listens(port):
-        if part.ended:
-            raise RunError(f"The {name} did not start. Is port {port} in use?")
-        time.sleep(0.2)
+    if not part.await_port(port):
+        raise RunError(f"The {name} did not start. Is port {port} in use?")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +10,13 @@ import tomli_w
 
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
-from fedthorn.deploy.flower_internals import Control, control, known_connections
+from fedthorn.deploy.flower_internals import (
+    Control,
+    control,
+    known_connections,
+    known_token,
+    remember_token,
+)
 from fedthorn.errors import InputError, RunError, unknown
 from fedthorn.launch.bundle import write_app
 from fedthorn.launch.flower_internals import why_run_ended
@@ -25,6 +31,7 @@ class SuperLink:
 
     address: str
     ca_file: str | None
+    token: str | None = field(repr=False)
 
     @classmethod
     def named(cls, name: str) -> Self:
@@ -37,7 +44,7 @@ class SuperLink:
                 f"The SuperLink '{name}' is at {address}. Run this on the server's machine, where "
                 "the results are written, with the name that `fedthorn deploy server` prints."
             )
-        return cls(address, connections[name].get("root-certificates"))
+        return cls(address, connections[name].get("root-certificates"), known_token(address))
 
     def site_count(self) -> int:
         with self._control() as client:
@@ -54,12 +61,14 @@ class SuperLink:
         trust = {"root-certificates": self.ca_file} if self.ca_file else {"insecure": True}
         links = {"default": "own", "own": {"address": self.address, **trust}}
         (scratch / "config.toml").write_text(tomli_w.dumps({"superlink": links}), encoding="utf-8")
+        if self.token:
+            remember_token(self.address, self.token, scratch)
         app = write_app(scratch, [folder], _own_model_code(folder.config()))
         submit = [program("flwr"), "run", str(app), "own", "--stream"]
         with log.open("ab") as output, kept(submit, scratch, output=output) as run:
 
             def why_ended() -> str | None:
-                return why_run_ended(self.address, self._ca()) if run.ended else None
+                return why_run_ended(self.address, self._ca(), self.token) if run.ended else None
 
             try:
                 if not follow(folder, why_ended, log, watch):
@@ -74,7 +83,7 @@ class SuperLink:
                 client.stop_run(int(run_id))
 
     def _control(self) -> AbstractContextManager[Control]:
-        return control(self.address, self._ca())
+        return control(self.address, self._ca(), self.token)
 
     def _ca(self) -> bytes | None:
         return Path(self.ca_file).read_bytes() if self.ca_file else None

@@ -1,6 +1,7 @@
 """All that the engines need from beyond Flower's public API. A new Flower is checked here."""
 
 import sys
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import httpx
@@ -13,8 +14,13 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedthorn.errors import printable
 
+if TYPE_CHECKING:
+    from flwr.supercore.control import ControlHttpClient
+    from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+
 CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 UNKNOWN_ERROR = ErrorCode.UNKNOWN
+REPLY_LOST = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 
 
 def enter_run() -> Run:
@@ -44,15 +50,35 @@ def is_simulation(grid: Grid) -> bool:
     return isinstance(grid, InMemoryGrid)
 
 
-def why_run_ended(address: str, ca_certificate: bytes | None = None) -> str:
-    """What a SuperLink says of its latest run. `flwr run` exits with 0 whatever happened."""
-    from flwr.proto.control_pb2 import ListRunsRequest
+def control_client(
+    address: str, ca_certificate: bytes | None = None, token: str | None = None
+) -> "ControlHttpClient":
     from flwr.supercore.control import ControlHttpClient
 
+    return ControlHttpClient.from_server_address(
+        address, ca_certificate is None, ca_certificate, [_Bearer(token)] if token else []
+    )
+
+
+class _Bearer:
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def intercept(
+        self, context: "ProtobufRequestContext", call_next: "ProtobufCall"
+    ) -> httpx.Response:
+        context.request.headers["Authorization"] = f"Bearer {self._token}"
+        return call_next(context)
+
+
+def why_run_ended(
+    address: str, ca_certificate: bytes | None = None, token: str | None = None
+) -> str:
+    """What a SuperLink says of its latest run. `flwr run` exits with 0 whatever happened."""
+    from flwr.proto.control_pb2 import ListRunsRequest
+
     try:
-        with ControlHttpClient.from_server_address(
-            address, ca_certificate is None, ca_certificate, interceptors=[]
-        ) as client:
+        with control_client(address, ca_certificate, token) as client:
             runs = client.ListRuns(ListRunsRequest()).run_dict.values()
     except httpx.HTTPError:
         return f"Flower's SuperLink at {address} stopped"

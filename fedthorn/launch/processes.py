@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -71,6 +72,14 @@ class Kept:
                 if any(s.status == psutil.CONN_LISTEN and s.laddr[1] == port for s in sockets):
                     return True
         return False
+
+    def await_port(self, port: int) -> bool:
+        """False if the command ends before it listens there."""
+        while not self.listens(port):
+            if self.ended:
+                return False
+            time.sleep(0.2)
+        return True
 
 
 @contextmanager

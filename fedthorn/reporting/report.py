@@ -51,7 +51,7 @@ def write_report(folder: Path, *, verify_checkpoints: bool = True) -> Path:
             content = comparison_page(comparison, ranking)
             page = _TEMPLATES.get_template("comparison.html.md").render(content)
     elif (one := RunFolder(folder)).holds_run:
-        damage = one.damage(checkpoints=verify_checkpoints)
+        damage = [] if one.is_training else one.damage(checkpoints=verify_checkpoints)
         try:
             content = run_page(one, damage)
         except (KeyError, TypeError) as error:

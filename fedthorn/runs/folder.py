@@ -276,6 +276,11 @@ class RunFolder:
                 self.fail(str(error) if isinstance(error, InputError | RunError) else cause(error))
                 raise
 
+    @property
+    def is_training(self) -> bool:
+        """Whether a loop is writing here, so that the files may change between two reads."""
+        return is_held(self.path, _TRAINING_LOCK)
+
     def write_summary(self, summary: Record, status: str) -> None:
         for path in reversed(self.copies(SUMMARY)):
             write_json(path, "run", summary | {"status": status})
@@ -398,3 +403,14 @@ def exclusively(
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
     with lock:
         yield
+
+
+def is_held(folder: Path, name: str = ".lock") -> bool:
+    """Whether someone has the folder `exclusively` just now."""
+    try:
+        if (folder / name).exists():
+            with FileLock(folder / name, timeout=0):
+                pass
+    except OSError as error:  # any other is from a folder that may only be read
+        return isinstance(error, Timeout)
+    return False

@@ -32,6 +32,7 @@ FORMATS = {
     "detector": 1,
     "federation": 1,
     "site": 1,
+    "activity": 1,
 }
 
 

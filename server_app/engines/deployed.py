@@ -1,9 +1,11 @@
 """Real sites on SuperNodes, named as they were registered."""
 
 import logging
+import math
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +16,15 @@ from flwr.serverapp import Grid
 from fedthorn.attacks.attack import Memory
 from fedthorn.attacks.scenarios import measures_success
 from fedthorn.client_app.instructions import Instructions
-from fedthorn.config.client_lists import names_in
+from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config, Mark
-from fedthorn.errors import RunError
+from fedthorn.deploy.federation import Federation
+from fedthorn.errors import InputError, RunError
 from fedthorn.runs.folder import Record
-from fedthorn.server_app.engines.deadline import exchange
+from fedthorn.server_app.engines.deadline import Post
+from fedthorn.server_app.engines.pace import Needs, Pace
+from fedthorn.server_app.site_evaluation import MIN_REPORTS
+from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.choices import proximal_mu
 from fedthorn.strategies.flower.names import registered_names
 from fedthorn.tasks import labels
@@ -40,10 +46,25 @@ def online_sites(grid: Grid) -> dict[str, int]:
 
 
 class Deployed:
+    """`show` is told which sites the server waits for, whenever that changes."""
+
     patience = 3
 
-    def __init__(self, grid: Grid, config: Config, memory: Mapping[str, Any]) -> None:
-        self.grid, self.config = grid, config
+    def __init__(
+        self,
+        grid: Grid,
+        config: Config,
+        memory: Mapping[str, Any],
+        show: Callable[[list[str]], object] = lambda _: None,
+    ) -> None:
+        self.grid, self.config, self._show = grid, config, show
+        self._federation = Federation.hosting_this_run()
+        self._members: set[str] | None = None
+        self._revoked: set[str] = set()
+        self._names: dict[int, str] = {}
+        self._to_outvote, self._came = make_defense(config.defense).min_replies, 0
+        trusted = {*names_in(config.vouch), *sizes_in(config.sizes)}
+        self._pace = Pace(Post(grid, config.round_timeout), trusted, memory.get("pace"), show)
         self.attack_memory: Memory = {}
         # Sites know config.seed, so they could predict whatever was drawn from it.
         self.seed: int = memory.get("seed") or secrets.randbits(63)
@@ -60,7 +81,7 @@ class Deployed:
     def roll_call(self) -> Mapping[str, int | None]:
         online = self._await_sites(everyone=False)
         self.sites += sorted(online.keys() - set(self.sites))
-        return {site: online.get(site) for site in self.sites}
+        return {site: online.get(site) for site in self._not_revoked()}
 
     def order(self, client: str, round_: int) -> Instructions:
         return Instructions(
@@ -74,7 +95,7 @@ class Deployed:
         )
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        return exchange(self.grid, messages, self.config.round_timeout)
+        return list(self._exchange(messages).values())
 
     def typical_steps(self, counts: Sequence[float]) -> int:
         examples = min(int(np.median(counts)), 1_000_000)
@@ -84,11 +105,12 @@ class Deployed:
         return {}
 
     def run_facts(self) -> Record:
+        gone = [f"{site} was revoked." for site in self.sites if site in self._revoked]
         return {
             "deployed": True,
             "sites": self.sites,
             "flower_run": str(self.grid.run.run_id),
-            "data_notes": [*self.data.notes, *self._notes],
+            "data_notes": [*self.data.notes, *self._notes, *gone],
         }
 
     def memory(self) -> Mapping[str, Any]:
@@ -99,7 +121,26 @@ class Deployed:
             "written": self._written,
             "agreed": self._agreed,
             "notes": self._notes,
+            "pace": self._pace.memory(),
         }
+
+    def _exchange(self, messages: Sequence[Message]) -> dict[str, Message]:
+        by_site = {self._names[message.metadata.dst_node_id]: message for message in messages}
+        return self._pace.exchange(by_site, self._needs(messages)) if messages else {}
+
+    def _needs(self, messages: Sequence[Message]) -> Needs:
+        kind = messages[0].metadata.message_type
+        if kind == MessageType.QUERY:  # asked only once, and a site whose labels miss it is lost
+            return Needs(len(messages), len(messages))
+        if kind == MessageType.EVALUATE:
+            return Needs(0, min(MIN_REPORTS, len(messages)))
+        roll = self._not_revoked()
+        sampled = min(self.config.sampled_of(len(roll)), len({*roll} - self._left_out))
+        quorum = min(math.ceil(self.config.quorum * sampled), len(messages))
+        return Needs(quorum, min(max(quorum, self._to_outvote), len(messages)))
+
+    def _not_revoked(self) -> list[str]:
+        return [site for site in self.sites if site not in self._revoked]
 
     def _what_sites_need(self) -> Config:
         config, private = self.config, Config.keys_marked(Mark.PRIVATE)
@@ -116,15 +157,26 @@ class Deployed:
 
     def _await_sites(self, *, everyone: bool) -> dict[str, int]:
         """Wait a while for all sites or for a quorum, and go on if there is a quorum."""
-        config, absent = self.config, len(self._left_out & {*self.sites})
-        expected = (len(self.sites) or config.clients) - absent
-        wanted = config.clients - absent if everyone else config.quorum * (len(self.sites) - absent)
+        config, awaited = self.config, None
         deadline = time.monotonic() + min(CONNECT_TIMEOUT, config.round_timeout)
-        if len(online := self._online()) < wanted:
-            log.info("Waiting for sites: %d of %d are connected.", len(online), config.clients)
-        while len(online) < wanted and time.monotonic() < deadline:
-            time.sleep(1)
+        while True:
             online = self._online()
+            expected = self._counting(len(self.sites) or config.clients)
+            # Rounds without enough sites to outvote an attacker are wasted, and restarts are quick.
+            enough = max(config.quorum * expected, min(self._to_outvote, self._came, expected))
+            wanted = self._counting(config.clients) if everyone else enough
+            if len(online) >= wanted or time.monotonic() >= deadline:
+                break
+            missing = sorted((self._members or {*self.sites}) - self._excused() - online.keys())
+            if missing != awaited:
+                log.info("Waiting for sites: %d of %d are connected.", len(online), expected)
+                self._show(awaited := missing)
+            time.sleep(1)
+        self._came = len(online)
+        if awaited:
+            self._show([])
+        if not online and not expected:
+            raise RunError("Every site of this run has been revoked or left out.")
         if len(online) < config.quorum * expected:
             raise RunError(
                 f"Only {len(online)} of {expected} sites are connected, below the quorum of "
@@ -132,10 +184,24 @@ class Deployed:
             )
         return online
 
-    def _online(self) -> dict[str, int]:
+    def _counting(self, sites: int) -> int:
+        """How many of so many sites can still come."""
+        count = max(0, sites - len(self._excused()))
+        return count if self._members is None else min(count, len(self._members - self._excused()))
+
+    def _excused(self) -> set[str]:
         """A site that is left out counts only until it has its place in the list of sites."""
-        known = self._left_out & {*self.sites}
-        return {site: node for site, node in online_sites(self.grid).items() if site not in known}
+        return (self._left_out | self._revoked) & {*self.sites}
+
+    def _online(self) -> dict[str, int]:
+        if self._federation:
+            with suppress(InputError):  # the server says so, and keeps the list that it had
+                registry = self._federation.registry()
+                self._members = set(registry.active)
+                self._revoked = registry.sites.keys() - self._members
+        online, barred = online_sites(self.grid), self._excused() | self._revoked
+        self._names |= {node: site for site, node in online.items()}
+        return {site: node for site, node in online.items() if site not in barred}
 
     def _server_data(self, known_classes: Sequence[str] | None) -> Data:
         """Its config holds what was agreed, and names the data as the sites know it."""
@@ -153,14 +219,14 @@ class Deployed:
     def _agree(self) -> tuple[str, ...]:
         """Ask the sites about their data, and give the run's classes."""
         config, task = self.config, task_of(self.config)
-        names = {node: site for site, node in self._online().items() if site not in self._left_out}
-        replies = self.exchange([Message(RecordDict(), node, MessageType.QUERY) for node in names])
+        nodes = [node for site, node in self._online().items() if site not in self._left_out]
+        replies = self._exchange([Message(RecordDict(), n, MessageType.QUERY) for n in nodes])
         own = task.class_names(config) if is_path(config.dataset) else ()
-        classes = agreed_labels(own, claims := list(map(_claimed_labels, replies)))
+        classes = agreed_labels(own, claims := list(map(_claimed_labels, replies.values())))
         self._written = list(labels.as_written(classes, (one for c in claims for one in set(c))))
         if len(classes) < 2:
             raise RunError(f"The sites hold {len(classes)} label(s). Start each with data=PATH.")
-        facts = {names.get(r.metadata.src_node_id, "?"): _record(r, "facts") for r in replies}
+        facts = {site: _record(reply, "facts") for site, reply in replies.items()}
         self._agreed = dict(task.agreed(config, list(facts.values())))
         self._notes = task.disagreements(Config.checked(config.to_dict() | self._agreed), facts)
         for note in self._notes:

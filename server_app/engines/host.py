@@ -20,11 +20,12 @@ from pathlib import Path
 from typing import cast
 
 from fedthorn.launch import trials
+from fedthorn.launch.forking import safe_method, start_process
 from fedthorn.launch.local import Batch, slow_imports
 from fedthorn.launch.watching import fail_unfinished
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder
-from fedthorn.server_app.engines.nursery import how_it_ended, safe_method, start_process
+from fedthorn.server_app.engines.nursery import how_it_ended
 
 _ALWAYS_NEEDED = (
     "fedthorn.server_app.experiment",

@@ -3,38 +3,15 @@
 import multiprocessing
 import signal
 import socket
-import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import recv_handle, send_handle
-from pathlib import Path
-from typing import Any
 
 from fedthorn.errors import RunError
+from fedthorn.launch.forking import start_process
 
 Work = Callable[[socket.socket], None]
-
-
-def safe_method() -> str:
-    """A fork shares the imports, which take seconds. But threads and CUDA do not survive one."""
-    if sys.platform == "linux" and threading.active_count() == 1 and not _has_opened_a_gpu():
-        return "fork"
-    return "spawn"
-
-
-def _has_opened_a_gpu() -> bool:
-    files = (file.resolve() for file in Path("/proc/self/fd").iterdir())
-    return any(str(file).startswith(("/dev/nvidia", "/dev/kfd", "/dev/dxg")) for file in files)
-
-
-def start_process(method: str, target: Callable[..., None], *arguments: object) -> BaseProcess:
-    context: Any = multiprocessing.get_context(method)
-    process: BaseProcess = context.Process(target=target, args=arguments)
-    process.start()
-    return process
 
 
 def how_it_ended(exit_code: int | None) -> str:

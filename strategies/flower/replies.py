@@ -17,6 +17,8 @@ from fedthorn.strategies.flower.names import Names, claimed_name
 from fedthorn.strategies.flower.wire import decode
 
 T = TypeVar("T")
+# The code of an error that the server makes up for a client, with its own account of why.
+NOT_HEARD = 1000
 
 
 def records_of(content: RecordDict, kind: type[T]) -> dict[str, T]:
@@ -70,7 +72,8 @@ class SentRound:
         yield from map(silent, asked - replies.keys())
         for client, reply in replies.items():
             if reply.has_error():
-                reason = f"error {reply.error.code}: {printable(reply.error.reason, 300)}"
+                code = "" if reply.error.code == NOT_HEARD else f"error {reply.error.code}: "
+                reason = code + printable(reply.error.reason, 300)
                 yield Verdict(Status.NO_REPLY, reason, client=client)
                 continue
             try:

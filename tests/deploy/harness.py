@@ -75,11 +75,8 @@ class Deployment:
 
     def on(self, host, *arguments, **variables):
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
-        variables |= {
-            "PATH": path,
-            "FLWR_HOME": str(self.root / f"home-{host}"),
-            "PYTHONUNBUFFERED": "1",
-        }
+        variables.setdefault("FLWR_HOME", str(self.root / f"home-{host}"))
+        variables |= {"PATH": path, "PYTHONUNBUFFERED": "1"}
         return self.start([*self.hosts.prefix(host), *arguments], self.root, **variables)
 
     def deploy(self, *arguments):

@@ -1,6 +1,7 @@
 """Who gets in, and what a site can reach."""
 
 import shutil
+import stat
 import sys
 
 from flwr.supercore.routers.runtime import router as runtime
@@ -8,6 +9,7 @@ from flwr.superlink.routers.control import router as control
 
 from tests.deploy.harness import said
 from tests.flower.processes import BIN
+from tests.support import ROOT
 
 # Prints the status of each "METHOD target" as it is sent, with nothing tidied on the way.
 ASK = """
@@ -55,6 +57,17 @@ def test_sites_reach_only_the_fleet_api_and_only_with_a_good_key(deployment):
     assert dict(zip(others, statuses, strict=True)) == dict.fromkeys(others, "403")
     if hosts.prefix("clinic"):
         assert control_port == "closed"
+
+    # Another user of the machine can learn the address and the public certificate, but no more.
+    home = deployment.root / "home-server"
+    for secret in (home / "credentials.yaml", deployment.root / "federation/server/control.token"):
+        assert stat.S_IMODE(secret.stat().st_mode) == 0o600
+    (other := deployment.root / "home-other").mkdir()
+    shutil.copy(home / "config.toml", other)
+    submit = [BIN / "flwr", "run", ROOT, "fedthorn"]
+    intruder = deployment.on("server", *submit, FLWR_HOME=str(other))
+    assert intruder.finish() == 1
+    assert "Authentication failed" in intruder.output
 
     shutil.copytree(deployment.root / "elsewhere/sites/stranger", deployment.root / "stranger")
     wrong_ca = deployment.site("stranger")

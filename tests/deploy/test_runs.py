@@ -48,10 +48,11 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
         return here.on("container", *services[name]["healthcheck"]["test"][1:]).finish() == 0
 
     assert up("init").finish() == up("init").finish() == 0
-    said(up("server"), "Ready for")
+    server = said(up("server"), "Ready for")
     assert is_healthy("server")
     assert not is_healthy("site-1")
     up("proxy").until(lambda: is_healthy("proxy"))
+    assert server.output.splitlines()[-1].startswith("Ready for")  # health checks log nothing
     sites = [name for name in services if name.startswith("site-")]
     for site in sites:
         up(site)
@@ -66,6 +67,14 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
     assert set(verdicts.values()) <= {"accepted", "pardoned", "rejected"}
     assert "client site-5: rejected" in (folder.path / "report.html").read_text()
     assert up("run").finish() == 0
+
+
+def test_no_service_that_can_fail_owns_the_network_of_another():
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    (mode,) = {services[name]["network_mode"] for name in ("server", "proxy", "run")}
+    owner = services[mode.removeprefix("service:")]
+    assert owner["command"] == "sleep infinity"
+    assert "proxy" in owner["networks"]["default"]["aliases"]
 
 
 def test_docker_compose_accepts_the_files():
@@ -131,9 +140,9 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
         "model=mine:build",
         "image-size=8",
         "defense=foolsgold",
-        "round-timeout=60",
+        "round-timeout=30",
     ]
-    run, out = deployment.run(*settings, "rounds=12"), deployment.out
+    run, out = deployment.run(*settings, "rounds=500"), deployment.out
     run.until_round(out.path)
 
     def until_c(status):
@@ -146,7 +155,7 @@ def test_a_site_that_hangs_or_dies_and_a_server_that_is_killed(deployment):
     node.send_signal(signal.SIGSTOP)
     until_c(lambda seen: "no-reply" in seen)
     assert not out.records()[-1]["updated"]  # two replies cannot outvote an attacker
-    assert out.records()[-1]["training_seconds"] < 65
+    assert out.records()[-1]["training_seconds"] < 35
 
     sites["c"].process.kill()
     sites["c"].until(lambda: not sites["c"].survivors)
@@ -204,7 +213,7 @@ def test_a_site_killed_in_mid_upload_under_plain_flwr_run(deployment):
     assert deployment.out.summary()["status"] == "completed", run.output
     assert mark.exists()
     assert (deployment.statuses("a"), deployment.statuses("b")) == (["aggregated"], ["no-reply"])
-    assert deployment.out.records()[0]["training_seconds"] < 65
+    assert re.search("was restarted|error 5", deployment.out.records()[0]["clients"][1]["reason"])
 
 
 @pytest.mark.slow

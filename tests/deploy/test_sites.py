@@ -1,26 +1,29 @@
 """The rules of a deployment, with the real server loop and ClientApp in one process."""
 
 import re
+import shutil
 import stat
 import sys
+import time
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 
 from fedthorn import InputError
 from fedthorn.client_app.app import app as client_app
 from fedthorn.client_app.instructions import Instructions
-from fedthorn.deploy.federation import Federation, Registry
+from fedthorn.deploy.federation import FEDERATION_VARIABLE, Federation, Registry
 from fedthorn.deploy.node import read_site
+from fedthorn.deploy.status import describe
 from fedthorn.errors import RunError
 from fedthorn.reporting.report import write_report
 from fedthorn.runs.folder import RunFolder
+from fedthorn.server_app.app import run_deployed
 from fedthorn.server_app.engines.deployed import Deployed, agreed_labels
-from fedthorn.server_app.experiment import run_experiment
 from fedthorn.strategies.flower.wire import decode
 from tests.support import SMALL_BERT, config, model_bytes, write_reviews
 from tests.tasks.test_folders import write_shapes
@@ -59,7 +62,7 @@ class Sites:
 def run(path, grid, **settings):
     folder = RunFolder(path / "out")
     folder.begin(config(clients=len(grid.sites), **settings))
-    run_experiment(grid, partial(Deployed, grid), folder)
+    run_deployed(grid, folder)
     return folder
 
 
@@ -181,6 +184,22 @@ def test_a_site_cannot_crowd_the_others_labels_out():
     assert agreed_labels(["z"], [junk, ["10", "2"], ["2", "z"]]) == ("z", "2", "10")
 
 
+def test_two_sites_with_a_thousand_labels_each_push_out_nobody(tmp_path):
+    pets = {"data": str(write_shapes(tmp_path / "pets", ["bar", "post"]))}
+    zoo = {"data": str(write_shapes(tmp_path / "zoo", ["bar", "post", "dot"]))}
+
+    def pad(site, message, reply):
+        if site in "ab" and message.metadata.message_type == "query":
+            junk = [f"a{site}{number}" for number in range(998)]
+            reply.content["node"] = ConfigRecord({"labels": [*junk, "bar", "post"]})
+        return reply
+
+    grid = Sites(dict.fromkeys("abcd", pets) | {"zoo": zoo}, pad)
+    folder = run(tmp_path, grid, dataset="site-images", image_size=8, rounds=1)
+    assert len(folder.summary()["classes"]) == 3 + 2 * 998
+    assert "no-reply" not in statuses(folder)[0].values()
+
+
 @pytest.mark.parametrize("claim", [{}, {"labels": 5}, {"labels": [1.5]}, {"labels": ["x" * 999]}])
 def test_a_malformed_label_list_is_ignored(tmp_path, claim):
     data = {"data": str(write_shapes(tmp_path / "shapes", ["bar", "post"]))}
@@ -223,6 +242,17 @@ def test_a_reply_that_cannot_be_decoded_costs_only_that_site_its_turn(tmp_path):
     assert [site for site, status in row.items() if status == "no-reply"] == ["b"]
 
 
+def test_a_site_cannot_shed_its_history_by_replying_in_another_name(tmp_path):
+    def rename(site, message, reply):
+        if site == "b":
+            reply.metadata.__dict__["_src_node_id"] = 10
+        return reply
+
+    (row,) = statuses(run(tmp_path, Sites(PLAIN, rename), **QUICK))
+    assert list(row) == list("abcde")
+    assert [site for site, status in row.items() if status == "no-reply"] == ["b"]
+
+
 def test_a_round_below_the_quorum_keeps_the_model_and_three_end_the_run(tmp_path):
     def outage(site, message, reply):
         number = message.content["config"]["server-round"]
@@ -248,6 +278,18 @@ def test_a_site_that_is_offline_is_recorded_and_keeps_its_history(tmp_path):
     assert all(list(row) == list("abcde") for row in statuses(folder))
 
 
+def test_a_third_site_that_is_restarting_is_waited_for(tmp_path, monkeypatch):
+    def leave(site, message, reply):
+        grid.offline = {"c"}
+        return reply
+
+    grid = Sites(dict.fromkeys("abc", PLAIN["a"]), leave)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: grid.offline.clear())
+    monkeypatch.setattr("fedthorn.server_app.engines.deployed.time", clock)
+    folder = run(tmp_path, grid, defense="median", **QUICK | {"rounds": 2})
+    assert [record["updated"] for record in folder.records()] == [True, True]
+
+
 def test_too_few_sites_end_the_wait(tmp_path):
     grid = Sites(PLAIN)
     grid.offline = set("abc")
@@ -269,6 +311,75 @@ def test_fltrust_keeps_its_root_set_from_the_test_set(tmp_path):
     rows = Deployed(grid, folder.config(), {}).data.rows
     assert (len(rows.root), np.intersect1d(rows.root, rows.test).size) == (10, 0)
     assert statuses(folder) == [{"a": "accepted"}]
+
+
+@pytest.fixture
+def hosting(tmp_path, monkeypatch):
+    """The federation whose server runs the app."""
+    made = Federation(tmp_path / "federation")
+    made.create(Registry(name="own", host="localhost", port=1, control_port=2), list(PLAIN))
+    monkeypatch.setenv(FEDERATION_VARIABLE, str(made.root))
+    return made
+
+
+def test_revoked_sites_do_not_count_in_mid_run_or_on_resuming(tmp_path, hosting):
+    def revoke(site, message, reply):
+        if site == "a" and message.content["config"]["server-round"] == 1:
+            hosting.revoke(["c", "d", "e"])
+            grid.offline = set("cd")  # the SuperLink has yet to cut off the third
+        return reply
+
+    grid = Sites(PLAIN, revoke)
+    for rounds in (2, 3):
+        folder = run(tmp_path, grid, **QUICK | {"rounds": rounds})
+    assert ["".join(row) for row in statuses(folder)] == ["abcde", "ab", "ab"]
+    assert all(record["updated"] for record in folder.records())
+    assert "d was revoked." in (folder.path / "report.html").read_text()
+    hosting.revoke(["a", "b"])
+    with pytest.raises(RunError, match="Every site of this run has been revoked"):
+        run(tmp_path, grid, **QUICK | {"rounds": 4})
+
+
+def test_the_status_and_the_report_follow_a_run(tmp_path, hosting, monkeypatch):
+    monkeypatch.setattr("fedthorn.server_app.bulletin.REPORT_SHARE", float("inf"))
+    report, seen = tmp_path / "out/report.html", []
+
+    def status(running):
+        states = dict.fromkeys(PLAIN, "online") | {"new": "registered"}
+        return "\n".join(describe(hosting, states, lambda _: running))
+
+    def watch(site, message, reply):
+        number = message.content["config"]["server-round"]
+        if site == "e" and number == 4:
+            while "for e." not in status(True) or "3 rounds of 4" not in report.read_text():
+                time.sleep(0.05)
+            seen.extend([status(True), status(False)])
+        if site == "c" and number > 1:
+            return Message(Error(2, "disk\x1b[2J full"), reply_to=message)
+        return reply
+
+    assert status(True).startswith("No run has been started.\na: online\n")
+    run(tmp_path, Sites(PLAIN, watch), defense="median", without="b", **QUICK | {"rounds": 4})
+    going, stopped = seen
+    assert re.search(r"out is in round 4 of 4. It has waited \d+ s for e.\n", going)
+    assert "\na: online, aggregated in round 3\n" in going
+    assert "c: online, no-reply in round 3: error 2: disk [2J full\n" in going
+    assert "  Left out since round 2: 2 turns in a row, over " in going
+    assert "b: online\n  Left out by the run's setting `without`\n" in going
+    assert going.endswith("new: has not connected yet")
+    assert "was stopped after 3 of 4 rounds" in stopped
+    assert "has finished its 4 rounds" in status(False)
+    assert "With 5 sites" in report.read_text()
+    shutil.rmtree(tmp_path / "out")
+    assert status(False).startswith("Cannot read the latest run")
+
+
+def test_files_that_change_under_a_report_are_not_called_damaged(tmp_path):
+    folder = run(tmp_path, Sites({"a": {}}), **QUICK)
+    with folder.training():
+        (folder.path / "model.safetensors").write_text("the next round's")
+        assert "damaged" not in write_report(folder.path).read_text()
+    assert "damaged" in write_report(folder.path).read_text()
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Federated averaging of adapters with transformers and peft alone, as one would write it by hand.
 
-python plain_adapters.py classify|answer MODEL TABLE CLIENTS ROUNDS BATCH TOKENS OUT
+python train_adapters.py classify|answer MODEL TABLE CLIENTS ROUNDS BATCH TOKENS
 """
 
 import sys
@@ -12,7 +12,7 @@ import torch
 import transformers
 
 
-def main(kind: str, name: str, path: str, sizes: list[int], out: str) -> None:
+def main(kind: str, name: str, path: str, sizes: list[int]) -> None:
     clients, rounds, batch_size, max_tokens = sizes
     table = pandas.read_csv(path).sample(frac=1, random_state=0)
     words: Any = transformers.AutoTokenizer.from_pretrained(name)
@@ -54,8 +54,8 @@ def main(kind: str, name: str, path: str, sizes: list[int], out: str) -> None:
         torch.nn.utils.vector_to_parameters(shared.clone(), trained)
         with torch.no_grad():
             print(sum(adapted(**batch).loss.item() for batch in batches(test, 32)))
-    adapted.save_pretrained(out)
+    adapted.save_pretrained("plain-adapters")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3], list(map(int, sys.argv[4:8])), sys.argv[8])
+    main(sys.argv[1], sys.argv[2], sys.argv[3], list(map(int, sys.argv[4:])))

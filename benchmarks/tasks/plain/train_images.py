@@ -1,6 +1,6 @@
 """FedAvg on a folder of images in plain PyTorch, as one would write it without fedthorn.
 
-python plain_images.py FOLDER MODEL SIZE CLIENTS ROUNDS BATCH
+python train_images.py FOLDER MODEL SIZE CLIENTS ROUNDS BATCH
 MODEL is small-cnn, or a timm model of the ResNet family, of which the last block trains.
 """
 

@@ -1,6 +1,6 @@
 """FedAvg on the made-up patients as one would write it with pandas and PyTorch, without fedthorn.
 
-python benchmarks/speed/table_loop.py FILE ROUNDS EPOCHS BATCH
+python train_table.py FILE ROUNDS BATCH
 """
 
 import sys
@@ -13,7 +13,7 @@ from torch import nn
 CLIENTS = 10
 
 
-def main(path: str, rounds: int, epochs: int, batch_size: int) -> None:
+def main(path: str, rounds: int, batch_size: int) -> None:
     table = pandas.read_csv(path, parse_dates=["admitted"]).drop(columns="patient_id")
     table["admitted"] = table["admitted"].astype("int64")
     labels = torch.tensor(table.pop("outcome").astype("category").cat.codes.to_numpy(np.int64))
@@ -30,11 +30,10 @@ def main(path: str, rounds: int, epochs: int, batch_size: int) -> None:
         for share in train.tensor_split(CLIENTS):
             model.load_state_dict(start)
             optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4)
-            for _ in range(epochs):
-                for rows in share[torch.randperm(len(share))].split(batch_size):
-                    optimizer.zero_grad()
-                    nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
-                    optimizer.step()
+            for rows in share[torch.randperm(len(share))].split(batch_size):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+                optimizer.step()
             trained.append({k: v.clone() for k, v in model.state_dict().items()})
         model.load_state_dict({k: torch.stack([own[k] for own in trained]).mean(0) for k in start})
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""What one would write to predict without fedthorn: python plain.py KIND RUN EXPORT INPUT OUT
+"""What one would write to predict without fedthorn: python predict.py KIND RUN EXPORT INPUT OUT
 
 Each loop reads the files, prepares them, runs the same weights, and gives the same answers.
 """
@@ -18,8 +18,6 @@ Answers = Iterator[tuple[object, ...]]
 
 
 def images(run: Path, export: Path, folder: Path) -> Answers:
-    from PIL import Image
-
     def block(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
@@ -28,11 +26,18 @@ def images(run: Path, export: Path, folder: Path) -> Answers:
     model = nn.Sequential(*block(3, 16), *block(16, 32), *head).eval()
     names = {"conv1": 0, "norm1": 1, "conv2": 3, "norm2": 4, "linear1": 7, "output": 9}
     _load(model, run, names)
-    files = sorted(folder.rglob("*.jpg"))
-    for start in range(0, len(files), 128):
-        opened = (Image.open(file).convert("RGB") for file in files[start : start + 128])
-        pixels = np.stack([np.asarray(image.resize((32, 32))) for image in opened])
-        yield from _labelled(model(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255), classes)
+    for pixels in _pixels(folder):
+        yield from _labelled(model(pixels), classes)
+
+
+def pretrained(run: Path, export: Path, folder: Path) -> Answers:
+    import timm
+
+    model = timm.create_model(f"local-dir:{export}", pretrained=True).eval()
+    classes = json.loads((export / "classes.json").read_bytes())
+    mean, std = (torch.tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    for pixels in _pixels(folder):
+        yield from _labelled(model((pixels - mean) / std), classes)
 
 
 def table(run: Path, export: Path, file: Path) -> Answers:
@@ -59,7 +64,7 @@ def table(run: Path, export: Path, file: Path) -> Answers:
         yield from _labelled(model(batch), classes)
 
 
-def text(run: Path, export: Path, file: Path) -> Answers:
+def classifier(run: Path, export: Path, file: Path) -> Answers:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     words = AutoTokenizer.from_pretrained(export)
@@ -69,7 +74,7 @@ def text(run: Path, export: Path, file: Path) -> Answers:
         yield from _labelled(model(**tokens).logits, list(model.config.id2label.values()))
 
 
-def prompts(run: Path, export: Path, file: Path) -> Answers:
+def generation(run: Path, export: Path, file: Path) -> Answers:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     words = AutoTokenizer.from_pretrained(export)
@@ -88,6 +93,16 @@ def _load(model: nn.Module, run: Path, positions: dict[str, int]) -> None:
     model.load_state_dict({f"{positions[layer]}.{part}": array for layer, part, array in named})
 
 
+def _pixels(folder: Path) -> Iterator[torch.Tensor]:
+    from PIL import Image
+
+    files = sorted(folder.rglob("*.jpg"))
+    for start in range(0, len(files), 128):
+        opened = (Image.open(file).convert("RGB") for file in files[start : start + 128])
+        pixels = np.stack([np.asarray(image.resize((32, 32))) for image in opened])
+        yield torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
+
+
 def _labelled(logits: torch.Tensor, classes: list[str]) -> Answers:
     confidences, numbers = logits.softmax(dim=1).max(dim=1)
     return zip([classes[n] for n in numbers.tolist()], confidences.tolist(), strict=True)
@@ -99,7 +114,7 @@ def _batches(file: Path, column: str, size: int) -> Iterator[list[str]]:
     return (texts[start : start + size] for start in range(0, len(texts), size))
 
 
-LOOPS = {loop.__name__: loop for loop in (images, table, text, prompts)}
+LOOPS = {loop.__name__: loop for loop in (table, images, pretrained, classifier, generation)}
 
 if __name__ == "__main__":
     *places, out = map(Path, sys.argv[2:])

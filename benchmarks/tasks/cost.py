@@ -1,0 +1,50 @@
+"""What a Python command costs on one core of a Linux machine, with all that it starts."""
+
+import ctypes
+import os
+import resource
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.speed.whole_runs import ROOT, family_megabytes
+
+_ADOPT_ORPHANS = 36
+
+
+class Cost(NamedTuple):
+    cpu_seconds: float
+    megabytes: float
+
+
+def use_one_core() -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def cost(*arguments: object) -> Cost:
+    """Downloaded models are at hand, but nothing that fedthorn itself caches."""
+    use_one_core()
+    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)  # or their time would not count
+    command, peak = [sys.executable, *map(str, arguments)], 0.0
+    models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    with TemporaryDirectory() as cache:
+        variables = {"HF_HOME": models, "XDG_CACHE_HOME": cache, "PYTHONPATH": str(ROOT)}
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | variables)
+        while process.poll() is None:
+            with suppress(psutil.Error):  # pages that other programs share too count only in RSS
+                peak = max(peak, family_megabytes(process), process.memory_info().rss / 1e6)
+            time.sleep(0.25)
+        with suppress(ChildProcessError):
+            while os.wait():
+                pass
+    if process.returncode:
+        raise SystemExit(f"This failed: {' '.join(command)}")
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Cost(sum(after[:2]) - sum(before[:2]), peak)

@@ -93,7 +93,7 @@ class _Experiment(Loop):
 
     def published(self, model: Model) -> Model:
         self.learner.load(model)
-        return self.learner.arrays(whole=True)
+        return self.learner.views()
 
     def facts(self) -> Record:
         return self.clients.run_facts()

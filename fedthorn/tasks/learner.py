@@ -73,6 +73,10 @@ class Learner:
         state = self._state()
         return {name: _to_numpy(state[name]) for name in (state if whole else self.sent)}
 
+    def views(self) -> Model:
+        """The whole model without a copy where it can be, so only until its weights change."""
+        return {name: _viewed(tensor) for name, tensor in self._state().items()}
+
     def load(self, arrays: Model) -> None:
         self._copy({name: arrays[name] for name in self.sent})
 
@@ -166,8 +170,12 @@ class Learner:
 
 
 def _to_numpy(tensor: Tensor) -> NDArray[Any]:
+    return _viewed(tensor).copy("C")
+
+
+def _viewed(tensor: Tensor) -> NDArray[Any]:
     """NumPy has no bfloat16, and float32 holds it exactly."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy().copy("C")
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
 
 
 def make_learner(config: Config, data: Data) -> Learner:

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.sorting_network import exchanges
 
 NETWORK_ROWS = 2048  # for longer columns, a sorting network's plan grows too large
+FEW_ROWS = 5  # so few exchanges are quick in NumPy, which saves a second of starting the compiler
 COMPILED_VALUES = 1 << 17  # a smaller block is not worth a compiler's start
 
 
@@ -61,6 +63,14 @@ def weight_distances(gram_with_base: Matrix) -> Matrix:
 
 def ranked(block: Matrix, ranks: Iterable[int]) -> Matrix:
     """These rows of the block, once each of its columns is sorted."""
+    if len(block) <= FEW_ROWS:
+        rows, ranks = list(block), tuple(ranks)
+        for low, high in exchanges(len(rows), ranks).tolist():
+            rows[low], rows[high] = (
+                np.minimum(rows[low], rows[high]),
+                np.maximum(rows[low], rows[high]),
+            )
+        return np.array([rows[rank] for rank in ranks])
     if len(block) <= NETWORK_ROWS and block.size >= COMPILED_VALUES:
         from fedthorn.strategies.numerics.compiled import ranked_by_network
 

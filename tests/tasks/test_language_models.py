@@ -109,6 +109,8 @@ def test_an_exported_language_model_answers_alike_without_adapters(backdoored, t
     chats = answer([[{"role": "user", "content": text}] for text in prompts], do_sample=False)
     expected = [chat[0]["generated_text"][-1]["content"].strip() for chat in chats]
     assert load_model(run.path).predict(pd.DataFrame({"question": prompts})) == expected
+    # Otherwise a batch of unequal prompts would be continued from its padding.
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").padding_side == "left"
 
 
 @pytest.mark.parametrize(("kind", "chat"), [("gpt2", None), ("llama", CHAT)], ids=["plain", "chat"])

@@ -85,8 +85,7 @@ class Generation(TokenTask):
     def describe(self, model: "Trained", module: Any, words: Any) -> None:
         module.generation_config.max_length = model.config.max_tokens
         words.chat_template = template(model.config.model).source
-        words.split_special_tokens = words.init_kwargs["split_special_tokens"] = False
-        words.padding_side = "left"
+        words.split_special_tokens, words.padding_side = False, "left"
 
 
 def _of_site(site: Site) -> Source:

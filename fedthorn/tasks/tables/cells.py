@@ -86,6 +86,8 @@ class Cells:
     @cached_property
     def days(self) -> Floats:
         """Since 1970, whatever the time of day. NaN where a value is no date."""
+        if (iso := _cast(self.values, pa.date32())) is not None:
+            return np.asarray(iso.cast(pa.int32()).to_numpy(), np.float64)
         dates = pc.if_else(self.looks_like_date, self.words, "")
         dotted = _matching(dates, r"^\d\d?\.\d")
         dates = _replaced(_replaced(dates, r"[t ] ?\d\d?:.*", ""), r"[-/., ]+", "-")
@@ -191,11 +193,18 @@ def _plain(texts: Any, mark: str) -> Floats | None:
         if pc.any(pc.match_substring(texts, ".")).as_py():
             return None
         texts = pc.replace_substring(texts, ",", ".")
+    if (cast := _cast(texts, pa.float64())) is None:
+        return None
+    numbers = cast.to_numpy()
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def _cast(texts: Any, kind: Any) -> Any:
+    """None unless all that are not empty are of this type."""
     with suppress(pa.ArrowInvalid):
         present = pc.if_else(pc.equal(texts, ""), None, texts)
-        present[:20].cast(pa.float64())  # Arrow words an error for each value before it gives up
-        numbers = present.cast(pa.float64()).to_numpy()
-        return np.where(np.isfinite(numbers), numbers, np.nan)
+        present[:20].cast(kind)  # Arrow words an error for each value before it gives up
+        return present.cast(kind)
     return None
 
 

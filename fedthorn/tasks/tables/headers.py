@@ -164,7 +164,7 @@ def sheet_header(path: Path, book: Any, expected: Iterable[str]) -> Header:
     ]
     best, *equals = _likeliest(path, candidates, expected)
     for other in equals:
-        if other.part != best.part and _matches(other, expected):
+        if other.part != best.part and _matches(other, set(map(column_key, expected))):
             raise InputError(
                 f"{path} has a table on the sheets '{printable(best.part)}' and "
                 f"'{printable(other.part)}'. Put all rows on one sheet, or hide the others."
@@ -177,12 +177,14 @@ def _likeliest(path: Path, candidates: Sequence[Header], expected: Iterable[str]
     if not candidates:
         raise InputError(f"{path} is empty.")
     widths = [sum(not is_blank(name) for name in line.names) for line in candidates]
+    keys, widest = set(map(column_key, expected)), max(widths)
     ranks = [
-        (_matches(line, expected), 2 * width > max(widths), width > 1)
+        (_matches(line, keys), 2 * width > widest, width > 1)
         for line, width in zip(candidates, widths, strict=True)
     ]
-    return [line for line, rank in zip(candidates, ranks, strict=True) if rank == max(ranks)]
+    best = max(ranks)
+    return [line for line, rank in zip(candidates, ranks, strict=True) if rank == best]
 
 
-def _matches(line: Header, expected: Iterable[str]) -> int:
-    return len({*map(column_key, expected)} & {column_key(name[:1000]) for name in line.names})
+def _matches(line: Header, keys: set[str]) -> int:
+    return len(keys & {column_key(name[:1000]) for name in line.names})

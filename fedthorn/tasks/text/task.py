@@ -90,6 +90,8 @@ class TokenTask(Task):
         words.model_max_length = model.config.max_tokens
         words.pad_token = words.convert_ids_to_tokens(module.config.get_text_config().pad_token_id)
         self.describe(model, module, words)
+        for key in ("padding_side", "split_special_tokens"):  # or they would not be saved
+            words.init_kwargs[key] = getattr(words, key)
         module.save_pretrained(folder, state_dict=merged(module))
         words.save_pretrained(folder)
 

@@ -8,6 +8,7 @@ from flwr.clientapp import ClientApp
 
 from fedthorn.attacks.attack import MEMORY
 from fedthorn.client_app.assignment import Assignment, assignment, is_simulated, site_of
+from fedthorn.client_app.parcels import in_parcels
 from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
@@ -38,7 +39,7 @@ def report_errors(
         return error_reply(message, CLIENT_RAISED, f"{told}; the site's own log has the details")
 
 
-app = ClientApp(mods=[report_errors])
+app = ClientApp(mods=[report_errors, in_parcels])
 
 
 @app.query()

@@ -6,7 +6,7 @@ Run it on an idle Linux machine with 20 GB of free memory. Each part prints Mark
 import argparse
 from pathlib import Path
 
-from benchmarks.speed import aggregation, release, rivals, sorting, whole_runs
+from benchmarks.speed import aggregation, deployed, release, rivals, sorting, whole_runs
 from fedthorn.strategies.numerics.threads import cores
 
 
@@ -19,6 +19,7 @@ def main() -> None:
         "release": release.measure,
         "round": lambda: whole_runs.round_time(options.data_dir),
         "clients": lambda: whole_runs.many_clients(options.data_dir),
+        "deployed": deployed.measure,
         "start": whole_runs.start_up,
         "engines": lambda: whole_runs.engines(options.other_checkout),
     }

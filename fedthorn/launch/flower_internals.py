@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import httpx
-from flwr.app import Error, Message, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from flwr.app.message.message import make_message
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
+from flwr.common.serde import array_record_from_proto, array_record_to_proto
+from flwr.proto import recorddict_pb2
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -42,6 +44,20 @@ def with_content(message: Message, content: RecordDict) -> Message:
 
 def error_reply(message: Message, code: int, reason: str) -> Message:
     return Message(Error(code, reason), reply_to=message)
+
+
+def arrays_to_bytes(arrays: ArrayRecord) -> bytes:
+    return bytes(array_record_to_proto(arrays).SerializeToString())
+
+
+def arrays_from_bytes(data: bytes) -> ArrayRecord:
+    return array_record_from_proto(recorddict_pb2.ArrayRecord.FromString(data))
+
+
+def is_over_http(grid: Grid) -> bool:
+    from flwr.superlink.grid.http_grid import HttpGrid
+
+    return isinstance(grid, HttpGrid)
 
 
 def is_simulation(grid: Grid) -> bool:

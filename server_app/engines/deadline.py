@@ -3,14 +3,21 @@
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import httpx
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from fedthorn.launch.flower_internals import REPLY_LOST, error_reply, give_id
+from fedthorn.client_app.parcels import mapped, pack, unpack
+from fedthorn.launch.flower_internals import (
+    REPLY_LOST,
+    error_reply,
+    give_id,
+    is_over_http,
+    with_content,
+)
 from fedthorn.strategies.flower.replies import NOT_HEARD
 
 SHORTEST_POLL, LONGEST_POLL = 0.1, 1.0
@@ -53,7 +60,8 @@ class Post:
         for message in messages.values():
             message.metadata.ttl = self._ttl(message)
         turns = {site: Turn(self.now()) for site in messages}
-        ids = dict(zip(messages, self.grid.push_messages(list(messages.values())), strict=False))
+        sent = _packed(messages.values()) if is_over_http(self.grid) else list(messages.values())
+        ids = dict(zip(messages, self.grid.push_messages(sent), strict=False))
         for site, turn in turns.items():
             arguments = turn, messages[site], ids.get(site)
             threading.Thread(target=self._follow, args=arguments, daemon=True).start()
@@ -87,6 +95,18 @@ class Post:
             time.sleep(min(max(SHORTEST_POLL, waited / 20), LONGEST_POLL))
 
 
+def _packed(messages: Iterable[Message]) -> list[Message]:
+    """Each shares its metadata with its original, and so the id that Flower gives it."""
+    parcels: dict[int, ArrayRecord] = {}
+
+    def once(arrays: ArrayRecord) -> ArrayRecord:
+        if id(arrays) not in parcels:
+            parcels[id(arrays)] = pack(arrays)
+        return parcels[id(arrays)]
+
+    return [with_content(message, mapped(once, message.content)) for message in messages]
+
+
 def _checked(message: Message, reply: Message | None) -> Message:
     """Flower does not check the name inside a reply, by which a site's history is kept."""
     if reply is None:
@@ -96,4 +116,4 @@ def _checked(message: Message, reply: Message | None) -> Message:
         return error_reply(message, code, reply.error.reason or "")
     if reply.metadata.src_node_id != message.metadata.dst_node_id:
         return not_heard(message, "its reply was in another node's name")
-    return reply
+    return with_content(reply, mapped(unpack, reply.content))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import uvicorn
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.app.message.message import remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2, message_pb2
@@ -26,6 +26,7 @@ from flwr.superlink.routers.control import router as control_routes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
+from fedthorn.client_app.parcels import PARCEL, in_parcels, mapped, pack
 from fedthorn.deploy import keys
 from fedthorn.deploy.flower_internals import control
 from fedthorn.deploy.runtime import doors
@@ -219,6 +220,31 @@ def test_a_reply_far_larger_than_the_model_is_cut_off(link, huge, monkeypatch):
     again = link.ask(site, [noise(750)])
     site.answer([noise(750, 2)])
     assert link.reply(again).has_content()
+
+
+def test_small_arrays_travel_as_one_and_arrive_as_they_were(link):
+    (site,) = link.sites("clinic")
+    model = [np.array(3), noise(2 * MEGABYTE), *(noise(seed, seed) for seed in range(100))]
+    asked = Message(content(model), site.node.node_id, "train")
+    turn = link.post.send({"": asked})[""]
+    assert len(link.state.object_store) < 10
+    received = site.receive()
+    assert received.metadata.message_id == asked.metadata.message_id
+    received.content = mapped(pack, asked.content)
+
+    def echo(message, context):
+        assert message.content["arrays"].object_id == ArrayRecord(model).object_id
+        return Message(message.content, reply_to=message)
+
+    site.send(in_parcels(received, None, echo))
+    assert link.reply(turn).content["arrays"].object_id == ArrayRecord(model).object_id
+
+
+def test_a_parcel_of_garbage_costs_only_that_turn(link):
+    (site,) = link.sites("rogue")
+    turn = link.ask(site, [noise(5)])
+    site.answer({PARCEL: Array("uint8", (3,), PARCEL, b"\xff\xff\xff")})
+    assert "could not be decoded" in link.reply(turn).error.reason
 
 
 def test_a_reply_that_unpacks_to_far_more_than_it_weighs_is_cut_off(link):

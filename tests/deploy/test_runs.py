@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 
+from fedthorn import Status
 from fedthorn.deploy.federation import Federation
 from fedthorn.runs.folder import RunFolder
 from tests.deploy.harness import Deployment, Loopback, said
@@ -212,7 +213,8 @@ def test_a_site_killed_in_mid_upload_under_plain_flwr_run(deployment):
     run.finish()
     assert deployment.out.summary()["status"] == "completed", run.output
     assert mark.exists()
-    assert (deployment.statuses("a"), deployment.statuses("b")) == (["aggregated"], ["no-reply"])
+    assert Status(*deployment.statuses("a")).counted
+    assert deployment.statuses("b") == ["no-reply"]
     assert re.search("was restarted|error 5", deployment.out.records()[0]["clients"][1]["reason"])
 
 
@@ -227,7 +229,7 @@ def test_whole_distilbert_updates_pass_through_the_proxy(deployment):
     test_set = write_reviews(deployment.root / "test.csv", 8)
     run = deployment.run(f"dataset={test_set}", "model=distilbert", "max-tokens=16", "rounds=1")
     assert run.finish() == 0, run.output
-    assert [deployment.statuses(name) for name in "abc"] == [["aggregated"]] * 3
+    assert all(Status(*deployment.statuses(name)).counted for name in "abc")
     assert deployment.out.records()[0]["updated"]
     model = deployment.out.last_checkpoint().parts["model"]
     assert sum(array.size for array in model.values()) > 66_000_000

@@ -33,7 +33,7 @@ elsewhere)
     one "$1-fedavg" "${four[@]}" "${@:2}" attack=cba defense=fedavg
     one "$1-clean" "${four[@]}" "${@:2}" attack=none defense=fedavg
   }
-  three narrow dataset=fashion-mnist model=narrow_net:narrow_net plugin-dir=benchmarks
+  three narrow dataset=fashion-mnist model=networks:narrow_net plugin-dir=benchmarks
   three cifar "dataset=$1/cifar10" model=small-cnn
   ;;
 text) one text examples/imdb-small-bert.toml attack=cba defense=thorn reference=0 ;;

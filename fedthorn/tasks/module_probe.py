@@ -21,6 +21,8 @@ from fedthorn.tasks.learner import Learner
 
 MAX_EXAMPLES = 2000
 ROWS_PER_LAYER = 2000
+# The share of images that is read a second time, with up to so much of their contrast gone.
+FADED, MOST_FADING = 0.2, 0.5
 BATCH, LANGUAGE_MODEL_BATCH = 128, 8
 
 
@@ -88,7 +90,7 @@ class ModuleProbe:
             for layer in filter(is_readable, self.module.modules()):
                 if id(layer.weight) in names:
                     hooks.enter_context(layer.register_forward_pre_hook(hook))
-            for _ in self._outputs():
+            for _ in self._outputs_for(self._with_faded()):
                 pass
         found = {
             names[id(layer.weight)]: LayerInputs(
@@ -102,14 +104,14 @@ class ModuleProbe:
         return list(found.values())
 
     def _outputs(self, limit: int | None = None) -> Iterator[Any]:
+        return self._outputs_for({name: tensor[:limit] for name, tensor in self._inputs.items()})
+
+    def _outputs_for(self, inputs: Mapping[str, Tensor]) -> Iterator[Any]:
         some = next(self.module.parameters())
-        count = min(self._count, limit or self._count)
-        for start in range(0, count, self._batch):
+        for parts in zip(*(tensor.split(self._batch) for tensor in inputs.values()), strict=True):
             batch = {
-                name: tensor[start : min(start + self._batch, count)].to(
-                    some.device, some.dtype if tensor.is_floating_point() else None
-                )
-                for name, tensor in self._inputs.items()
+                name: part.to(some.device, some.dtype if part.is_floating_point() else None)
+                for name, part in zip(inputs, parts, strict=True)
             }
             try:
                 yield self._forward(**batch) if self._by_name else self._forward(batch[""])
@@ -117,6 +119,18 @@ class ModuleProbe:
                 raise InputError(
                     f"The reference model fails on its inputs: {cause(error)}"
                 ) from error
+
+    def _with_faded(self) -> Mapping[str, Tensor]:
+        """Images count as clean at another contrast and brightness too, as scanners differ."""
+        (name, images), *others = self._inputs.items()
+        if others or images.ndim < 4:
+            return self._inputs
+        some = images[: int(FADED * len(images))].float()
+        draws = np.random.default_rng(0).random((2, len(some), *[1] * (images.ndim - 1)))
+        fading, level = torch.tensor(draws, dtype=some.dtype, device=some.device)
+        grey = torch.lerp(images.min().float(), images.max().float(), level)
+        faded = torch.lerp(some, grey, MOST_FADING * fading)
+        return {name: torch.cat([images, faded.to(images.dtype)])}
 
     @contextmanager
     def _holding(self, model: Model) -> Iterator[dict[int, str]]:

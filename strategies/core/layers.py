@@ -41,10 +41,14 @@ class Layer:
         """Whether it is shaped like a table with a row for each word."""
         return self.bias is None and self.outputs >= max(SMALLEST_VOCABULARY, 4 * self.inputs)
 
+    def positions(self, outputs: Indices, inputs: Indices) -> Indices:
+        """Where these outputs x these inputs lie in the flattened weight."""
+        down, across = (1, self.outputs) if self.outputs_last else (self.inputs, 1)
+        return np.add.outer(down * outputs, across * inputs)
+
     def weights(self, updates: Updates, outputs: Indices, inputs: Indices) -> Matrix:
         """Clients x these outputs x these inputs."""
-        down, across = (1, self.outputs) if self.outputs_last else (self.inputs, 1)
-        positions = np.add.outer(down * outputs, across * inputs)
+        positions = self.positions(outputs, inputs)
         values = updates.at({self.weight: positions.ravel()}).dense()
         return values.reshape(len(updates), *positions.shape)
 

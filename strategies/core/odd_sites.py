@@ -14,6 +14,8 @@ from fedthorn.strategies.numerics.geometry import typical
 
 # Times the median count.
 LARGE = 3.0
+# A rule sets this key, and a client's name, for a site that holds most of a class.
+NEEDED = "needed/"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class OddSites:
     def among(cls, updates: Updates, believed_counts: Vector, round: Round) -> Self:
         vouched = np.isin(updates.ids, list(round.known.vouched))
         teaches, state = sole_teachers(updates, round.state)
+        teaches |= [NEEDED + client in round.state for client in updates.ids]
         return cls(vouched, teaches, are_large(believed_counts), state)
 
     @property
@@ -40,7 +43,7 @@ class OddSites:
         """Each site's reason, or an empty text."""
         reasons = {
             "the operator vouches for it": self.vouched,
-            "it holds a class that its peers lack": self.teaches,
+            "it holds all or most of a class": self.teaches,
             "it has far more data than its peers": self.large,
         }
         return np.select(list(reasons.values()), list(reasons), "")

@@ -12,14 +12,14 @@ from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.memory import ClientMemory
 from fedthorn.strategies.core.updates import Updates, fixed_positions
 from fedthorn.strategies.numerics.arrays import Mask
-from fedthorn.strategies.numerics.geometry import ratio
 
 MAX_CLASSES = 1000
 # A shorter row may fall as a whole by chance.
 FEWEST_INPUTS, INPUTS = 12, 64
 MAX_HOLDERS = 2
-# Weight decay lifts a few weights a little.
 ONE_SIDED = 0.95
+# Once a site has unlearned a class, only weight decay moves its row: up, by at most this share.
+DECAY = 0.05
 # A bias alone may fall by chance, but hardly at every site for so many turns.
 TURNS_BY_BIAS = 6
 
@@ -31,18 +31,21 @@ def sole_teachers(updates: Updates, state: State) -> tuple[Mask, State]:
     head = next(reversed(Layer.all_in(updates.layout)), None)
     if head is None or not 2 <= head.outputs <= MAX_CLASSES:
         return np.zeros(len(updates), bool), {}
-    classes = np.arange(head.outputs)
-    rows = head.weights(updates, classes, fixed_positions(head.inputs, INPUTS))
-    row_fell = ratio(rows.sum(axis=2), np.abs(rows).sum(axis=2)) < -ONE_SIDED
-    row_fell &= head.inputs >= FEWEST_INPUTS
+    classes, inputs = np.arange(head.outputs), fixed_positions(head.inputs, INPUTS)
+    rows = head.weights(updates, classes, inputs)
+    before = np.take(updates.base[head.weight], head.positions(classes, inputs))
+    slack = (1 - ONE_SIDED) / 2 * np.abs(rows).sum(axis=2)
+    row_fell = (np.maximum(rows, 0).sum(axis=2) < slack) & (head.inputs >= FEWEST_INPUTS)
+    row_rose = np.maximum(rows + DECAY * np.minimum(before, 0), 0).sum(axis=2) > slack
     bias_fell = head.biases(updates, classes) < 0
-    shares, entries = _FALLS.add(state, updates.ids, np.hstack([row_fell, bias_fell]))
-    by_row, by_bias = np.hsplit(shares, 2)
+    shares, entries = _FALLS.add(state, updates.ids, np.hstack([row_fell, row_rose, bias_fell]))
+    fell, rose, by_bias = np.hsplit(shares, 3)
     seasoned = _FALLS.turns(entries, updates.ids) >= TURNS_BY_BIAS
 
     def among_few(lacks: Mask) -> Mask:
         holders = (~lacks).sum(axis=0)
         return np.asarray(~lacks & (holders <= MAX_HOLDERS) & (2 * holders < len(updates)))
 
-    found = among_few(by_row == 1) | among_few((by_bias == 1) & seasoned[:, None]) & (by_bias < 0.5)
+    found = among_few((fell > 0) & (rose == 0))
+    found |= among_few((by_bias == 1) & seasoned[:, None]) & (by_bias < 0.3)
     return np.asarray(found.any(axis=1)), entries

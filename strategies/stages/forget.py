@@ -15,18 +15,17 @@ from fedthorn.strategies.core.stage import Effect
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.numerics.threads import in_order
 
-# A rule sets this key in the state that it shares when it suspects that an attacker has been in.
+# A rule that suspects that an attacker has been in sets this key in the state that it shares, to
+# a multiple of the shift.
 WARY = "wary"
 WARY_SHIFT = 0.025
-# Among many clients nobody is a suspect, so the server always forgets this many times as hard.
-AMONG_MANY = 6
 # The multiples of the strength that are tried for a shift, and on how many examples.
 FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
 UNEXPLAINED = 0.25
-# Clients forget in every so many rounds, at this rate. Many of them average out each other's
-# blind spots, and have momentum to make up for the loss.
-_PERIOD_AND_RATE = {"many": (2, 0.6), "few": (4, 0.4)}
+# Many clients average out each other's blind spots, so they forget in every so many rounds, at
+# this rate. Few do so only when the rule is wary.
+PERIOD, CLIENTS_RATE = 4, 0.6
 
 _START = "start/"
 
@@ -43,8 +42,8 @@ class Forget:
     and the bias keeps the mean output as it was. So a direction fades if it holds less than the
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
-    The server does this on its reference examples, at six times the strength among many clients.
-    Without any, fedthorn's own clients do it after training, each on its own data and more gently.
+    The server does this on its reference examples. Without any, fedthorn's own clients do it after
+    training, each on its own data: among many in every fourth round, and among few on a suspicion.
 
     With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
     most that much. This costs accuracy, so `thorn` asks for it only when it has a suspect.
@@ -60,10 +59,7 @@ class Forget:
             return Effect(model)
         remembered = within(_START, round.state)
         start = remembered or {n: updates.base[n].copy() for n in updates.layout.parameters}
-        step = self._as_asked(round.state)
-        if len(updates) >= MANY and step.shift is None:
-            step = replace(step, strength=AMONG_MANY * step.strength)
-        changed = step.changes(model, start, round.probe)
+        changed = self._as_asked(round.state).changes(model, start, round.probe)
         return Effect({**model, **changed}, state={} if remembered else prefixed(_START, start))
 
     def client_step(self, number: int, sampled: int, state: State) -> "Forget | None":
@@ -72,7 +68,7 @@ class Forget:
             return None
         if state.get(WARY, False):
             return self._as_asked(state)
-        return replace(self, rate=_period_and_rate(sampled)[1] * self.rate)
+        return replace(self, rate=CLIENTS_RATE * self.rate)
 
     @through_adapters
     def changes(self, model: Model, start: Model, probe: Probe) -> Model:
@@ -94,15 +90,12 @@ class Forget:
         return at(FACTORS[-1] * self.strength)
 
     def _as_asked(self, state: State) -> "Forget":
-        return replace(self, shift=self.shift or WARY_SHIFT) if state.get(WARY, False) else self
+        times = float(state.get(WARY, 0))
+        return replace(self, shift=self.shift or times * WARY_SHIFT) if times else self
 
 
 def clients_forget(number: int, sampled: int, state: State) -> bool:
-    return bool(state.get(WARY, False)) or not number % _period_and_rate(sampled)[0]
-
-
-def _period_and_rate(sampled: int) -> tuple[int, float]:
-    return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
+    return bool(state.get(WARY, False)) or (sampled >= MANY and not number % PERIOD)
 
 
 @np.errstate(invalid="ignore")

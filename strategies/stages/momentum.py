@@ -19,16 +19,19 @@ _KEY = "last-step"
 class Momentum:
     """Add the share `beta` of the last step. It is left out under a strategy that has momentum.
 
-    With `if_slowed`, it acts only in rounds in which its rule says that it slowed the step.
+    With `if_slowed`, that holds only for rounds in which its rule says that it slowed the step.
+    The others add the share `otherwise`.
 
     Hsu et al., Measuring the Effects of Non-Identical Data Distribution, 2019.
     """
 
     beta: Decay = 0.5
     if_slowed: bool = False
+    otherwise: Decay = 0.0
 
     def on_step(self, step: Vector, updates: Updates, round: Round) -> Effect[Vector]:
-        if self.if_slowed and not round.state.get(SLOWED, False):
+        is_full = not self.if_slowed or round.state.get(SLOWED, False)
+        if not (is_full or self.otherwise):
             return Effect(step)
         if (last := round.state.get(_KEY)) is not None:
             if last.shape != step.shape:
@@ -36,7 +39,7 @@ class Momentum:
                     f"The defense's state is from a model of {last.size:,} parameters, and this "
                     f"one has {step.size:,}. Use a new strategy, or no state, for each model."
                 )
-            step += np.float32(self.beta) * last
+            step += np.float32(self.beta if is_full else self.otherwise) * last
         remembered = np.empty(step.size, np.float32)
         np.clip(step, -LARGEST_VALUE, LARGEST_VALUE, out=remembered)
         return Effect(step, state={_KEY: remembered})

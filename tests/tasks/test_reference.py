@@ -170,12 +170,15 @@ def test_a_folder_of_the_users_own_is_numbered_by_the_runs_classes(tmp_path):
         )
 
 
-@pytest.mark.parametrize(("reference", "knowledge"), [("auto", "reference"), (0, "clients")])
+@pytest.mark.parametrize(
+    ("reference", "clients", "knowledge"), [("auto", 3, "reference"), (0, 16, "clients")]
+)
 def test_a_run_forgets_with_what_it_has_says_which_and_resumes_to_the_same_bytes(
-    tmp_path, reference, knowledge
+    tmp_path, reference, clients, knowledge
 ):
     def run(name, rounds, defense="thorn"):
-        settings = {"clients": 3, "samples_per_client": 60, "local_epochs": 1, "device": "cpu"}
+        settings = {"clients": clients, "fraction_train": 1.0, "local_epochs": 1, "device": "cpu"}
+        settings["samples_per_client"] = 180 // clients
         return run_here(
             tmp_path / name, reference=reference, rounds=rounds, defense=defense, **settings
         )

@@ -5,7 +5,7 @@ import numpy as np
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.config.specs import Positive
-from fedthorn.strategies.defenses.thorn.lessons import watched_layer
+from fedthorn.strategies.defenses.thorn.watched import watched_layer
 from fedthorn.strategies.numerics.arrays import Vector
 
 

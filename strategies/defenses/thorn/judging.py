@@ -1,45 +1,56 @@
 """From the signs, and each client's history of them, to who is left out and why."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from fedthorn.strategies.core.defense import MANY, Round, State
+from fedthorn.strategies.core.knowledge import Probe
 from fedthorn.strategies.core.memory import ClientMemory
-from fedthorn.strategies.core.odd_sites import OddSites
+from fedthorn.strategies.core.odd_sites import LARGE, NEEDED, OddSites, times_larger
 from fedthorn.strategies.core.updates import Updates
-from fedthorn.strategies.defenses.thorn.lessons import lone_lessons
-from fedthorn.strategies.defenses.thorn.needed import needed
-from fedthorn.strategies.defenses.thorn.signs import (
-    CONTRARY,
-    MAX_DEVIATIONS,
-    SIGNS,
-    deviations,
-)
+from fedthorn.strategies.defenses.thorn.lessons import foreign_pixels, lone_errors, lone_features
+from fedthorn.strategies.defenses.thorn.needed import worth
+from fedthorn.strategies.defenses.thorn.raggedness import raggedness
+from fedthorn.strategies.defenses.thorn.signs import MAX_DEVIATIONS, SIGNS, deviations
+from fedthorn.strategies.defenses.thorn.watched import evened
 from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
+from fedthorn.strategies.numerics.threads import on_one_core
 
 # An odd site may disagree with its peers, but no honest one undoes their work.
 REVERSED = -0.5
 # A share of the limit.
-SUSPECT = 0.6
+SUSPECT = 0.75
+# How much `contrary` counts against a site that has proved useful. Lessons count in full, since
+# among unlike sites an attacker is useful too.
+USEFUL, FOR_THE_USEFUL = "useful/", 0.5
 
-FINDINGS = (
-    "spikier than its peers'",
-    "tidier than its peers'",
-    "more contrary than its peers'",
-    "built around a lesson that no peer teaches",
-)
-_CONTRARY, _LONE = SIGNS.index(CONTRARY), len(SIGNS)
+FINDINGS = {
+    "spiky": "spikier than its peers'",
+    "tidy": "tidier than its peers'",
+    "contrary": "more contrary than its peers'",
+    "ragged": "more ragged than training leaves them",
+    "lone": "built around a lesson that no peer teaches",
+    "foreign": "built on a pattern of pixels that no peer sees",
+}
+_CONTRARY, _LONE, _FOREIGN = map(list(FINDINGS).index, ["contrary", "lone", "foreign"])
+_USEFUL = "the model does worse without it"
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """`doubted` marks the sole holders of a class that would otherwise be out, and `suspected`
-    the others whose lesson stands out, but not enough.
+    """
+    Attributes:
+        odd: With the sites that have just proved needed.
+        doubted: The holders of a class that would otherwise be out.
+        suspected: The others whose lesson stands out, but not enough.
     """
 
     scores: Vector
     rejected: Mask
+    odd: OddSites
     doubted: Mask
     suspected: Mask
     reasons: list[str]
@@ -48,70 +59,94 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Judge:
-    """`weights` has one number for each of the `FINDINGS`."""
+    """`weights` has a number for each of the `FINDINGS`."""
 
     limit: float
     memory: float
-    weights: tuple[float, ...]
+    weights: Mapping[str, float]
 
     def __call__(
-        self,
-        updates: Updates,
-        round: Round,
-        odd: OddSites,
-        oversize: Vector,
-        *,
-        hears_lessons: bool,
+        self, updates: Updates, round: Round, odd: OddSites, oversize: Vector, *, as_trained: bool
     ) -> Judgement:
+        """`as_trained` unless honest clients were asked to change their models after training."""
         ids, state = updates.ids, round.state
-        # These signs would only show that a site is odd. Size alone makes no lesson stand out.
-        excused = np.array([odd.excused] * len(FINDINGS))
-        excused[_LONE] = odd.vouched | odd.teaches
+        before = _counting(odd, _are_useful(ids, state)) * self._suspicion(state, ids)
+        peers = ~self._beyond(before.max(axis=0))
 
-        memories = [ClientMemory(sign.key, self.memory) for sign in SIGNS]
-        lone = np.array([float(state.get(f"lone/{client}", 0)) for client in ids])
-        before = self._suspicion([memory.recall(state, ids, 1) for memory in memories], lone)
-        peers = ~self._beyond(np.where(excused, 0, before).max(axis=0))
-
-        if hears_lessons or len(updates) >= MANY:
-            # A planted backdoor needs no more pushing, so the suspicion must outlast the sign.
-            lone *= np.sqrt(self.memory)
-        if hears_lessons:
-            now, state = lone_lessons(updates, peers, state, self.memory)
-            lone = np.maximum(lone, np.minimum(now, MAX_DEVIATIONS))
-        state = dict(state)
-        if hears_lessons or lone.any():
-            state |= {f"lone/{c}": np.array(own) for c, own in zip(ids, lone, strict=True)}
         rows, cosines = deviations(updates, peers, oversize)
-        means = []
-        for memory, row in zip(memories, rows, strict=True):
-            mean, entries = memory.add(state, ids, row[:, None])
-            means.append(mean)
-            state.update(entries)
-        suspicion = self._suspicion(means, lone)
-        excused[_CONTRARY] &= odd.vouched | (cosines > REVERSED)
+        turn = dict(zip((sign.key for sign in SIGNS), rows, strict=True))
+        if as_trained:
+            with on_one_core():
+                weights = evened(updates)
+                turn["ragged"] = np.minimum(
+                    raggedness(weights, peers, updates.counts), MAX_DEVIATIONS
+                )
+                state = self._with_lessons(updates, weights, peers, state)
+        state = dict(state)
+        for key, row in turn.items():
+            state.update(ClientMemory(key, self.memory).add(state, ids, row[:, None])[1])
+        suspicion = self._suspicion(state, ids)
 
-        counting = np.where(excused, 0, suspicion)
-        suspected = counting[_LONE] > SUSPECT * self.limit
-        only_lone = self._beyond(counting.max(axis=0)) & (counting[:_LONE] <= self.limit).all(
-            axis=0
-        )
-        # A large site helps every class by its size alone, whatever else it does.
-        is_needed, entries = needed(updates, only_lone & ~odd.large, round.probe, state)
-        state.update(entries)
-        counting[_LONE, is_needed] = 0
+        odd, state = self._after_appeals(updates, round.probe, odd, suspicion, state)
+        is_useful = _are_useful(ids, state)
+        counts = _counting(odd, is_useful)
+        counts[_CONTRARY, odd.excused & ~odd.vouched & (cosines <= REVERSED)] = 1
+
+        counting = counts * suspicion
         scores = counting.max(axis=0)
         rejected = self._beyond(scores)
-        holds_class = (odd.teaches | is_needed) & ~odd.vouched
-        doubted = holds_class & ~rejected & (suspicion[_LONE] > self.limit)
-        excuses = np.where(is_needed, "the reference examples show that it is needed", odd.excuses)
+        doubted = odd.teaches & ~odd.vouched & ~rejected & (suspicion[_LONE] > self.limit)
+        # A suspicion that could not be checked again would have the clients forget for ever.
+        suspected = as_trained & ~rejected & (counting[_LONE:].max(axis=0) > SUSPECT * self.limit)
+        excuses = np.where(is_useful & ~odd.excused, _USEFUL, odd.excuses)
         reasons = list(map(self._reason, counting.T, suspicion.T, rejected, excuses))
-        return Judgement(scores, rejected, doubted, suspected & ~rejected, reasons, state)
+        return Judgement(scores, rejected, odd, doubted, suspected, reasons, state)
 
-    def _suspicion(self, means: list[Matrix], lone: Vector) -> Matrix:
+    def _after_appeals(
+        self, updates: Updates, probe: Probe | None, odd: OddSites, suspicion: Matrix, state: State
+    ) -> tuple[OddSites, State]:
+        """Try the model without each site that is about to be left out for one sign of odd data."""
+        beyond = _counting(odd, _are_useful(updates.ids, state)) * suspicion > self.limit
+        # A large site helps every class by its size alone, whatever else it does. A count that
+        # was not believed is cut to just this size.
+        is_small = times_larger(updates.counts) < LARGE
+        alone = beyond & (beyond.sum(axis=0) == 1) & is_small & (len(updates) < MANY)
+        is_needed, is_useful = worth(updates, alone[_LONE] | alone[_CONTRARY], probe)
+        is_needed, is_useful = is_needed & alone[_LONE], is_useful & alone[_CONTRARY]
+        entries = {
+            prefix + client: np.array(True)
+            for prefix, found in ((NEEDED, is_needed), (USEFUL, is_useful))
+            for client in compress(updates.ids, found)
+        }
+        return replace(odd, teaches=odd.teaches | is_needed), {**state, **entries}
+
+    def _with_lessons(
+        self, updates: Updates, weights: Matrix | None, peers: Mask, state: State
+    ) -> State:
+        """The state after this turn. Lessons are heard among few only."""
+        now = dict.fromkeys(["lone", "foreign"], np.zeros(len(updates)))
+        if is_heard := len(updates) < MANY:
+            errors, state = lone_errors(updates, weights, peers, state, self.memory)
+            features, state = lone_features(updates, peers, state, self.memory)
+            now["lone"] = np.maximum(errors, features)
+            now["foreign"], state = foreign_pixels(updates, peers, state, self.memory)
+        entries = {}
+        for name, found in now.items():
+            # A planted backdoor needs no more pushing, so the suspicion must outlast the sign.
+            held = np.sqrt(self.memory) * _held(name, state, updates.ids)
+            for client, value in zip(updates.ids, np.maximum(held, found), strict=True):
+                if is_heard or value:
+                    entries[f"{name}/{client}"] = np.array(min(value, MAX_DEVIATIONS))
+        return {**state, **entries}
+
+    def _suspicion(self, state: State, ids: tuple[str, ...]) -> Matrix:
         """A row for each finding: how much each client's remembered turns count against it."""
-        signed = np.hstack(means) * [sign.side for sign in SIGNS]
-        return np.asarray(np.maximum(np.column_stack([signed, lone]) * self.weights, 0).T)
+        rows = [
+            side * ClientMemory(key, self.memory).recall(state, ids, 1)[:, 0]
+            for key, side in (*SIGNS, ("ragged", 1))
+        ]
+        rows += [_held(name, state, ids) for name in ("lone", "foreign")]
+        return np.asarray(np.maximum(np.array(rows) * [[self.weights[n]] for n in FINDINGS], 0))
 
     def _beyond(self, scores: Vector) -> Mask:
         majority = np.sort(scores)[len(scores) // 2]
@@ -122,6 +157,23 @@ class Judge:
         if score <= limit:
             reason = f"its score of {score:.2f} is within the limit of {limit:g}"
             return f"{reason}; it differs, but {excuse}" if whole.max() > limit else reason
-        found = " and ".join(FINDINGS[at] for at in np.flatnonzero(counting > limit))
+        found = " and ".join(compress(FINDINGS.values(), counting > limit))
         reason = f"its updates are {found}: {score:.2f} is over the limit of {limit:g}"
         return reason if rejected else f"{reason}, but a majority is always kept"
+
+
+def _held(name: str, state: State, ids: tuple[str, ...]) -> Vector:
+    return np.array([float(state.get(f"{name}/{client}", 0)) for client in ids])
+
+
+def _are_useful(ids: tuple[str, ...], state: State) -> Mask:
+    return np.array([USEFUL + client in state for client in ids])
+
+
+def _counting(odd: OddSites, is_useful: Mask) -> Matrix:
+    """How much each finding counts against each site: not at all if it only shows an odd one."""
+    counts = np.array([~odd.excused] * len(FINDINGS), float)
+    # Size alone makes no lesson stand out, and neither it nor a class makes pixels foreign.
+    counts[_LONE], counts[_FOREIGN] = ~(odd.vouched | odd.teaches), ~odd.vouched
+    counts[_CONTRARY] *= np.where(is_useful, FOR_THE_USEFUL, 1)
+    return counts

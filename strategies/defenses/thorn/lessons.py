@@ -1,62 +1,126 @@
-"""Whether an update teaches one lesson that no peer teaches.
+"""Whether a client teaches one thing, turn after turn, that no peer does.
 
 A layer's update is a sum of (error x input) over the examples. A backdoor adds the same error and
-the same trigger again and again, in turn after turn. So one direction of a client's summed updates
-stands far above the rest, once those in which its peers vary are scaled down. Two peers will do.
+the same trigger again and again. Either shows once the directions in which the client's peers vary
+are scaled down. Two peers will do.
+
+Each function gives every client's finding in deviations, and the whole new state.
 """
+
+from functools import reduce
 
 import numpy as np
 
-from fedthorn.strategies.core.defense import MANY, State
+from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.updates import Updates, fixed_positions
+from fedthorn.strategies.defenses.thorn.signs import fullness
+from fedthorn.strategies.defenses.thorn.standing_out import heights_of, pooled, unit
+from fedthorn.strategies.defenses.thorn.watched import inner_layers, rows_levelled, sampled
 from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio, typical
-from fedthorn.strategies.numerics.threads import on_one_core
+from fedthorn.strategies.numerics.geometry import typical
 
-OUTPUTS, INPUTS = 64, 2048
-MIN_SIDE = 16
-# The strongest direction is set against the mean of so many next ones.
-RUNNERS_UP = 8
-# Shares of the mean, for inputs and outputs that nearly nobody moves.
-INPUT_FLOOR, OUTPUT_FLOOR = 0.005, 0.05
-# One deviation, as a share of the ordinary client's own height, or of the lowest that counts.
-SPREAD, LOWEST_HEIGHT = 0.5, 0.4
+# Shares of the mean, for directions that nearly nobody uses.
+FLOOR, FLOOR_OF_PIXELS = 0.05, 0.002
+# The lowest height that counts as the ordinary client's. Two peers map fewer pixels than more do.
+LOWEST_OF_ERRORS, LOWEST_OF_PIXELS, LOWEST_BESIDE_TWO = 0.65, 0.35, 0.48
+# One deviation. That of errors is a share of the ordinary height.
+SPREAD_OF_ERRORS, SPREAD_OF_PIXELS = 0.5, 0.14
+# In one layer, an unusual mix of classes stands out too. Over several, it evens out.
+SPREAD_OF_ONE_LAYER, SPREAD_OF_LAYERS, DEEP = 0.27, 0.1, 4
+# One turn has few rows for so many inputs, so they are remembered this many times as long.
+LONGER = 5
+# How much is read.
+LAYERS, OUTPUTS, FEATURES = 8, 128, 64
+# What a first convolution must have.
+FEWEST_FILTERS, SHORTEST_SIDE, MOST_PIXELS = 8, 3, 200
 # Among fewer examples, one hard one makes a lesson. The smallest counts are no counts of examples.
 ENOUGH_EXAMPLES, SMALLEST_COUNT = 300, 10
-# Each sum takes up to half a megabyte. Past so many, those of absent clients go.
-MAX_SUMS = 2 * MANY
-
-_SUM = "lessons/"
 
 
-def watched_layer(layout: Layout) -> Layer | None:
-    """The hidden layer with the most inputs, which has the most room for a backdoor."""
-    hidden = reversed(Layer.all_in(layout)[:-1])
-    fit = (layer for layer in hidden if min(layer.outputs, layer.inputs) >= MIN_SIDE)
-    return max(fit, key=lambda layer: layer.inputs, default=None)
+def lone_errors(
+    updates: Updates, evened: Matrix | None, peers: Mask, state: State, memory: float
+) -> tuple[Vector, State]:
+    """The strongest error in the watched layer."""
+    if evened is None:
+        return np.zeros(len(updates)), state
+    sums, state = pooled("lessons/", updates.ids, evened, state, memory)
+    heights, ordinary = heights_of(sums @ sums.mT, peers, FLOOR)
+    spread = SPREAD_OF_ERRORS * max(ordinary, LOWEST_OF_ERRORS)
+    return (heights - ordinary) / spread * _telling(updates.counts), state
 
 
-def lone_lessons(
+def lone_features(
     updates: Updates, peers: Mask, state: State, memory: float
 ) -> tuple[Vector, State]:
-    """How far each client's strongest lesson stands out, in deviations; and the whole new state."""
-    if (layer := watched_layer(updates.layout)) is None:
+    """The strongest input of an inner layer; or in a deep model, of those layers on average.
+
+    A pretrained model has features for a trigger already, so a backdoor needs little error there.
+    """
+    has_history = np.array([f"features0/{client}" in state for client in updates.ids])
+    above = []
+    for at, layer in enumerate(inner_layers(updates.layout, LAYERS)):
+        rows = sampled(layer, updates, OUTPUTS, FEATURES)
+        sums, state = _pooled_inputs(f"features{at}/", updates, rows, state, memory)
+        heights, ordinary = heights_of(sums, peers, FLOOR)
+        above.append(heights - ordinary)
+    if len(above) >= DEEP:
+        found = np.mean(above, axis=0) / SPREAD_OF_LAYERS
+    else:
+        found = np.max(above, axis=0, initial=0) / SPREAD_OF_ONE_LAYER
+    return found * has_history * _heard(updates, peers), state
+
+
+def foreign_pixels(
+    updates: Updates, peers: Mask, state: State, memory: float
+) -> tuple[Vector, State]:
+    """The strongest fine pattern in a first convolution, all of whose few inputs the peers map."""
+    layer = next(iter(Layer.all_in(updates.layout)), None)
+    if (
+        layer is None
+        or layer.outputs < FEWEST_FILTERS
+        or layer.inputs > MOST_PIXELS
+        or (fine := _fine_patterns(layer, updates.layout)) is None
+    ):
         return np.zeros(len(updates)), state
-    keys = [_SUM + client for client in updates.ids]
-    with on_one_core():
-        sums = _evened(updates, layer)
-        for own, key in zip(sums, keys, strict=True):
-            if key in state and state[key].shape == own.shape:
-                own += memory * state[key]
-        heights = _heights(sums, peers)
-    ordinary = np.sort(heights[peers])[(peers.sum() - 1) // 2]
-    if sum(key.startswith(_SUM) for key in state) > MAX_SUMS:
-        state = {key: value for key, value in state.items() if not key.startswith(_SUM)}
-    state = {**state, **{k: own.astype(np.float32) for k, own in zip(keys, sums, strict=True)}}
-    spread = SPREAD * max(ordinary, LOWEST_HEIGHT)
-    return (heights - ordinary) / spread * _telling(updates.counts), state
+    filters = fixed_positions(layer.outputs, OUTPUTS)
+    rows = rows_levelled(layer.weights(updates, filters, np.arange(layer.inputs)))
+    sums, state = _pooled_inputs("pixels/", updates, rows, state, memory)
+    heights, ordinary = heights_of(sums, peers, FLOOR_OF_PIXELS, fine)
+    lowest = np.where(_compared(peers) > 2, LOWEST_OF_PIXELS, LOWEST_BESIDE_TWO)
+    found = (heights - np.maximum(ordinary, lowest)) / SPREAD_OF_PIXELS
+    return found * _heard(updates, peers), state
+
+
+def _pooled_inputs(
+    prefix: str, updates: Updates, rows: Matrix, state: State, memory: float
+) -> tuple[Matrix, State]:
+    return pooled(prefix, updates.ids, unit(rows.mT @ rows), state, memory ** (1 / LONGER))
+
+
+def _heard(updates: Updates, peers: Mask) -> Vector:
+    """Up to 1. Beside a single peer, everybody's inputs are new."""
+    return np.asarray(fullness(updates) * (_compared(peers) >= 2))
+
+
+def _compared(peers: Mask) -> Vector:
+    return np.asarray(peers.sum() - peers)
+
+
+def _fine_patterns(layer: Layer, layout: Layout) -> Matrix | None:
+    """A basis, in rows, of the patterns in a filter that add up to zero along each of its sides.
+
+    Another scanner changes brightness and contrast, and so the image's edges. Those show as whole
+    rows and columns of a filter, and are left out.
+    """
+    shape = layout.parameters[layer.weight]
+    sides, channels = (shape[:-2], shape[-2]) if layer.outputs_last else (shape[2:], shape[1])
+    if not sides or min(sides) < SHORTEST_SIDE:
+        return None
+    patterns = reduce(np.kron, [np.diff(np.eye(side), axis=0) for side in sides])
+    each = np.eye(channels)
+    return np.kron(patterns, each) if layer.outputs_last else np.kron(each, patterns)
 
 
 def _telling(counts: Vector) -> Vector:
@@ -64,43 +128,3 @@ def _telling(counts: Vector) -> Vector:
     usual = typical(counts)
     enough = max(usual, ENOUGH_EXAMPLES) if usual >= SMALLEST_COUNT else usual
     return np.asarray(np.minimum(counts / enough, 1) ** 0.75)
-
-
-def _evened(updates: Updates, layer: Layer) -> Matrix:
-    """Each client's update to the layer at norm 1, with every input in units of its usual use."""
-    outputs = fixed_positions(layer.outputs, OUTPUTS)
-    weights = layer.weights(updates, outputs, fixed_positions(layer.inputs, INPUTS))
-    # An offset in all of a site's inputs moves the weights along the bias, and is no trigger.
-    biases = layer.biases(updates, outputs)
-    biases = ratio(biases, np.linalg.norm(biases, axis=1, keepdims=True))
-    weights -= biases[:, :, None] * (biases[:, None, :] @ weights)
-
-    use = np.einsum("kij,kij->kj", weights, weights)
-    usual = np.median(ratio(use, use.mean(axis=1, keepdims=True)), axis=0) + INPUT_FLOOR
-    weights *= ratio(1, np.sqrt(use @ (1 / usual)))[:, None, None] / np.sqrt(usual)
-    return weights
-
-
-def _heights(sums: Matrix, peers: Mask) -> Vector:
-    """The log of how far each client's strongest direction stands above its next ones."""
-    n, energies = len(sums), sums @ sums.mT
-    energies = ratio(energies, np.trace(energies, axis1=1, axis2=2)[:, None, None])
-    others, accomplices = peers & ~np.eye(n, dtype=bool), (n - 1) // 4
-    heights, directions = _strongest(energies, others)
-    if not accomplices:
-        return heights
-    # Accomplices would vouch for each other, so those most alike in that direction stand back.
-    alike = np.einsum("ijb,ib->ij", np.tensordot(directions, energies, (1, 1)), directions)
-    ranks = np.argsort(np.argsort(np.where(others, alike, np.inf), axis=1), axis=1)
-    return _strongest(energies, others & (ranks < n - 1 - accomplices))[0]
-
-
-def _strongest(energies: Matrix, compared: Mask) -> tuple[Vector, Matrix]:
-    """Each client's height and direction, in units of the clients that its row compares it with."""
-    side = energies.shape[1]
-    usual = np.tensordot(ratio(compared, compared.sum(axis=1, keepdims=True)), energies, 1)
-    whitening = np.linalg.inv(np.linalg.cholesky(usual + OUTPUT_FLOOR / side * np.eye(side)))
-    values, vectors = np.linalg.eigh(whitening @ energies @ whitening.mT)
-    top, rest = values[:, -1], values[:, -1 - RUNNERS_UP : -1].mean(axis=1)
-    heights = np.log(ratio(top, np.maximum(rest, 1e-6 * top), otherwise=1)) / 2
-    return heights, (whitening.mT @ vectors[:, :, -1:])[:, :, 0]

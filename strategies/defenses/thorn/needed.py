@@ -1,38 +1,32 @@
-"""Whether the model needs a site whose lesson stands out, as labelled reference examples show it.
+"""Whether the model needs a site that stands out, as labelled reference examples show it.
 
 A site with most of one class teaches what no peer does, just as an attacker would. But without it
-the model does clearly worse on that class, and without an attacker it does not.
+the model does clearly worse on that class, and without an attacker like its peers it does not.
 """
 
 import numpy as np
 
-from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.knowledge import Probe, losses
 from fedthorn.strategies.core.updates import Indices, Updates
 from fedthorn.strategies.numerics.arrays import Mask, Vector
 
 # What a site must save: a share of the whole loss, and so much of one class's.
-OF_ALL, OF_ONE_CLASS = 0.03, 1.2
-
-_NEEDED = "needed/"
+TO_BE_NEEDED, TO_BE_USEFUL = (0.03, 1.2), (0.04, 0.35)
 
 
-def needed(
-    updates: Updates, in_question: Mask, probe: Probe | None, state: State
-) -> tuple[Mask, State]:
-    """Who has ever proved needed, and the entries of the state that change."""
-    found = np.array([_NEEDED + client in state for client in updates.ids])
-    if probe is None or probe.labels is None or not (asked := in_question & ~found).any():
-        return found, {}
-    others = np.flatnonzero(~asked)
-    without = _losses(updates, others, probe)
-    sizes = np.maximum(np.bincount(probe.labels), 1)
-    for row in np.flatnonzero(asked):
-        with np.errstate(invalid="ignore"):
-            saved = without - _losses(updates, np.append(others, row), probe)
-            by_class = np.bincount(probe.labels, saved) / sizes
-            found[row] = saved.mean() > OF_ALL * without.mean() and by_class.max() > OF_ONE_CLASS
-    return found, {_NEEDED + updates.ids[row]: np.array(True) for row in np.flatnonzero(found)}
+def worth(updates: Updates, asked: Mask, probe: Probe | None) -> tuple[Mask, Mask]:
+    """Which of the `asked` sites prove needed, and which at least useful."""
+    saved = np.zeros((len(updates), 2))
+    if probe is not None and probe.labels is not None and asked.any() and not asked.all():
+        others = np.flatnonzero(~asked)
+        without = _losses(updates, others, probe)
+        sizes = np.maximum(np.bincount(probe.labels), 1)
+        for row in np.flatnonzero(asked):
+            with np.errstate(invalid="ignore", divide="ignore"):
+                less = without - _losses(updates, np.append(others, row), probe)
+                by_class = np.bincount(probe.labels, less) / sizes
+                saved[row] = less.mean() / without.mean(), by_class.max()
+    return np.all(saved > TO_BE_NEEDED, axis=1), np.all(saved > TO_BE_USEFUL, axis=1)
 
 
 def _losses(updates: Updates, rows: Indices, probe: Probe) -> Vector:

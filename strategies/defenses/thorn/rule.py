@@ -10,7 +10,7 @@ from fedthorn.strategies.core.odd_sites import LARGE, OddSites, times_larger
 from fedthorn.strategies.core.stage import Stage
 from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.defenses.thorn.flipping import flipped_sum, suits
-from fedthorn.strategies.defenses.thorn.judging import Judge, Judgement
+from fedthorn.strategies.defenses.thorn.judging import FINDINGS, Judge, Judgement
 from fedthorn.strategies.defenses.thorn.warnings import warnings
 from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import ratio
@@ -18,11 +18,15 @@ from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.forget import WARY, Forget, clients_forget
 from fedthorn.strategies.stages.momentum import SLOWED, Momentum
 
-MU, CLIP, MOMENTUM = 1.0, 1.5, 0.5
+MU, CLIP = 1.0, 1.5
+# To make up for what flipping costs, and in other rounds for what forgetting does.
+MOMENTUM, MOMENTUM_UNFLIPPED = 0.5, 0.3
 # A sole holder has to win back in each round what all others have unlearned of its class.
 TEACHERS_ALLOWANCE = 2.5
 # One leap can wreck a model for good, so past this an allowance at most doubles with each turn.
 FIRST_ALLOWANCE = 4.0
+# A larger suspect has planted more, so forgetting goes further, up to this many times.
+WARIEST = 4.0
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,16 @@ class Thorn:
     forgetting undoes more than it adds.
 
     1. Believe a large example count as far as the update bears it out (the stage `cap`).
-    2. Measure four signs: `spiky`, `tidy`, `contrary`, and among few clients `lone`. Average each
-       over the client's turns; each older one counts `memory` as much. Its score is the worst,
-       each times the option of its name. A sole holder of a class, and a very large site, are
-       excused the signs that would only show that.
+    2. Measure the signs `spiky`, `tidy`, `contrary` and `ragged`, and among few clients `lone` and
+       `foreign`. Each older turn of a client counts `memory` as much. Its score is the worst
+       sign, each times the option of its name. A sole holder of a class, and a very large site,
+       are excused the signs that would only show that.
     3. Leave out those beyond `limit`, but always fewer than half.
     4. Among many clients, or five and more that are small and of one size, negate each value
        outside [Q1 - mu IQR, Q3 + mu IQR], but not those of an excused site.
     5. Average by example count. An update's norm is at most `clip` x the median, or more in
        keeping with its count.
-    6. In such a round, add `momentum` x the last step.
+    6. Add `momentum` x the last step: a half in such a round, and else 0.3.
     7. Forget, with the strength `forget`, where there are clean examples (the stage `forget`).
 
     Many is 16 replies. A number for `mu` or `momentum` applies to any round. `none` for limit,
@@ -59,11 +63,13 @@ class Thorn:
     tidy: NonNegative = 1.0
     contrary: NonNegative = 0.8  # honest clients with unusual data differ most in direction
     lone: NonNegative = 1.0
+    ragged: NonNegative = 1.0
+    foreign: NonNegative = 1.0
 
     @property
     def stages(self) -> tuple[Stage, ...]:
         momentum = (
-            Momentum(MOMENTUM, if_slowed=True)
+            Momentum(MOMENTUM, if_slowed=True, otherwise=MOMENTUM_UNFLIPPED)
             if self.momentum == "auto"
             else Momentum(self.momentum)
         )
@@ -73,12 +79,16 @@ class Thorn:
     def __call__(self, updates: Updates, round: Round) -> Outcome:
         moved, norms = updates.moved(), updates.norms
         odd = OddSites.among(moved, updates.counts, round)
-        usual, allowances = float(np.median(norms)), _allowances(updates.counts, odd)
-        judgement = self._judge(moved, round, odd, ratio(norms, CLIP * usual * allowances))
+        usual = float(np.median(norms))
+        wanted = ratio(norms, CLIP * usual)
+        judgement = self._judge(moved, round, odd, wanted / _allowances(updates.counts, odd))
         kept, reasons = np.flatnonzero(~judgement.rejected), list(judgement.reasons)
+        odd = judgement.odd
 
         bound = self.clip * min(usual, float(np.median(norms[kept]))) if self.clip else np.inf
-        allowances, reaches = _gradual(allowances, ratio(norms, CLIP * usual), updates, round.state)
+        allowances, reaches = _gradual(
+            _allowances(updates.counts, odd), wanted, updates, round.state
+        )
         lengths, shares = np.minimum(norms, bound * allowances), updates.shares(kept)
         for row in kept[lengths[kept] < norms[kept]]:
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
@@ -94,8 +104,8 @@ class Thorn:
         notes, protected, told = warnings(updates, round, judgement, forgets=bool(self.forget))
         was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
         # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
-        is_wary = (judgement.suspected | was_in & judgement.rejected).any()
-        wary = {WARY: np.array(len(updates) < MANY and is_wary)}
+        suspects = (judgement.suspected | was_in & judgement.rejected) & (len(updates) < MANY)
+        wary = {WARY: np.array(min(times_larger(updates.counts)[suspects].max(initial=0), WARIEST))}
         state = {**judgement.state, **odd.state, **told, **wary, **reaches, SLOWED: np.array(flips)}
         verdicts = by_weight(judgement.scores, shares, reasons)
         metrics = {"clip_norm": bound} if self.clip else {}
@@ -104,23 +114,16 @@ class Thorn:
     def _judge(self, updates: Updates, round: Round, odd: OddSites, oversize: Vector) -> Judgement:
         n = len(updates)
         if self.limit is None or n < MAJORITY:
-            nobody = np.zeros(n, bool)
-            return Judgement(
-                np.zeros(n),
-                nobody,
-                nobody,
-                nobody,
-                ["not compared with its peers"] * n,
-                round.state,
-            )
-        judge = Judge(self.limit, self.memory, (self.spiky, self.tidy, self.contrary, self.lone))
+            nobody, reasons = np.zeros(n, bool), ["not compared with its peers"] * n
+            return Judgement(np.zeros(n), nobody, odd, nobody, nobody, reasons, round.state)
+        judge = Judge(self.limit, self.memory, {name: getattr(self, name) for name in FINDINGS})
         # Honest clients that forget push against a backdoor's very direction, and so hide it.
         masked = (
             self.forget
             and round.known.source == Source.CLIENTS
             and clients_forget(round.number, n, round.state)
         )
-        return judge(updates, round, odd, oversize, hears_lessons=n < MANY and not masked)
+        return judge(updates, round, odd, oversize, as_trained=not masked)
 
 
 def _allowances(counts: Vector, odd: OddSites) -> Vector:

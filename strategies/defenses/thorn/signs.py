@@ -49,16 +49,16 @@ def deviations(updates: Updates, peers: Mask, oversize: Vector) -> tuple[Matrix,
     found = {sign: np.zeros(n) for sign in SIGNS}
     found[CONTRARY] = against_peers(CONTRARY, measured.cosine) * np.clip(oversize, 1, MAX_OVERSIZE)
     if n >= MIN_FOR_QUARTILES:
-        fullness = 1 if n >= MANY else _fullness(updates)
-        found[SPIKY] = against_peers(SPIKY, measured.peak) * fullness
+        weight = 1 if n >= MANY else fullness(updates)
+        found[SPIKY] = against_peers(SPIKY, measured.peak) * weight
         # Trimming brings an update nearer the median. An honest odd site is evenly far from it.
         is_far = measured.distance > np.median(measured.distance[peers])
-        tidiness = against_peers(TIDY, measured.kurtosis) * fullness
+        tidiness = against_peers(TIDY, measured.kurtosis) * weight
         found[TIDY] = np.where(is_far, np.maximum(tidiness, 0), tidiness)
     rows = np.clip([found[sign] for sign in SIGNS], -MAX_DEVIATIONS, MAX_DEVIATIONS)
     return rows, measured.cosine
 
 
-def _fullness(updates: Updates) -> Vector:
+def fullness(updates: Updates) -> Vector:
     """Up to 1. A few examples make a lopsided update, and it weighs little."""
     return np.sqrt(np.minimum(updates.counts / typical(updates.counts), 1))

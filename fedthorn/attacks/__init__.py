@@ -17,6 +17,7 @@ from fedthorn.attacks.evasions.shrink import Shrink
 from fedthorn.attacks.evasions.spa import Spa
 from fedthorn.attacks.evasions.spanned import Spanned
 from fedthorn.attacks.evasions.three_d_fed import ThreeDFed
+from fedthorn.attacks.evasions.veiled import Veiled
 from fedthorn.attacks.untargeted.alie import Alie
 from fedthorn.attacks.untargeted.fang import Fang
 from fedthorn.attacks.untargeted.gaussian import Gaussian
@@ -54,6 +55,7 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "mimic": Mimic,
     "spanned": Spanned,
     "offset": Offset,
+    "veiled": Veiled,
 }
 
 

@@ -65,6 +65,7 @@ _FIRST_ATTACKED = (
 )
 
 ADDED_IN_SECOND = (
+    Case(4, "veiled", _INSIDE),
     Case(4, "pgd"),
     Case(4, "critical-layers"),
     Case(4, "chameleon", _INSIDE, needs_classes=True),

@@ -40,7 +40,7 @@ MEANT_BY_ABSENCE: Record = {
 _FIRST_DEFAULTS: dict[str, Record] = {
     "rlr": {"clip": None},
     "foolsgold": {"clip": None},
-    "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0},
+    "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0, "ragged": 0, "foreign": 0},
 }
 _IMAGE_SIZES = {
     "digits": (1, 8),

@@ -23,7 +23,7 @@ DECAY = 0.05
 # A bias alone may fall by chance, but hardly at every site for so many turns.
 TURNS_BY_BIAS = 6
 
-_FALLS = ClientMemory("falls", decay=1)
+_FALLS, _RISES = ClientMemory("falls", decay=1), ClientMemory("rises", decay=1)
 
 
 def sole_teachers(updates: Updates, state: State) -> tuple[Mask, State]:
@@ -38,8 +38,9 @@ def sole_teachers(updates: Updates, state: State) -> tuple[Mask, State]:
     row_fell = (np.maximum(rows, 0).sum(axis=2) < slack) & (head.inputs >= FEWEST_INPUTS)
     row_rose = np.maximum(rows + DECAY * np.minimum(before, 0), 0).sum(axis=2) > slack
     bias_fell = head.biases(updates, classes) < 0
-    shares, entries = _FALLS.add(state, updates.ids, np.hstack([row_fell, row_rose, bias_fell]))
-    fell, rose, by_bias = np.hsplit(shares, 3)
+    shares, entries = _FALLS.add(state, updates.ids, np.hstack([row_fell, bias_fell]))
+    fell, by_bias = np.hsplit(shares, 2)
+    rose, rises = _RISES.add(state, updates.ids, row_rose)
     seasoned = _FALLS.turns(entries, updates.ids) >= TURNS_BY_BIAS
 
     def among_few(lacks: Mask) -> Mask:
@@ -48,4 +49,4 @@ def sole_teachers(updates: Updates, state: State) -> tuple[Mask, State]:
 
     found = among_few((fell > 0) & (rose == 0))
     found |= among_few((by_bias == 1) & seasoned[:, None]) & (by_bias < 0.3)
-    return np.asarray(found.any(axis=1)), entries
+    return np.asarray(found.any(axis=1)), {**entries, **rises}

@@ -40,7 +40,7 @@ class Thorn(RobustStrategy):
     """Our own defense in place of Flower's `FedAvg`: `Thorn(fraction_train=0.5)`.
 
     It takes `RobustStrategy`'s arguments, and the defense's options: `limit`, `memory`, `mu`,
-    `clip`, `momentum`, `forget`, `spiky`, `tidy`, `contrary` and `lone`.
+    `clip`, `momentum`, `forget`, `spiky`, `tidy`, `contrary`, `ragged`, `lone` and `foreign`.
     """
 
     def __init__(self, **arguments: Any) -> None:

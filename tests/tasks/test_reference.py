@@ -186,3 +186,15 @@ def test_a_run_forgets_with_what_it_has_says_which_and_resumes_to_the_same_bytes
     whole, plain, _ = run("whole", 5), run("plain", 5, "thorn(forget=none)"), run("parts", 2)
     assert model_bytes(run("parts", 5)) == model_bytes(whole) != model_bytes(plain)
     assert (whole.summary()["knowledge"], plain.summary()["knowledge"]) == (knowledge, "none")
+
+
+def test_some_images_are_read_again_with_less_contrast():
+    module, images = nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), torch.rand(20, 3, 2, 2)
+    (found,) = Reference(module, images).layer_inputs(arrays_of(module))
+    own, faded = np.split(found.rows, [20])
+    assert sorted(own.tolist()) == sorted(images.flatten(1).tolist())
+    assert len(faded) == 4
+    for before, after in zip(own, faded, strict=False):
+        slope, offset = np.polyfit(before, after, 1)
+        assert 0.5 <= slope < 1
+        np.testing.assert_allclose(after, slope * before + offset, atol=1e-5)

@@ -40,7 +40,7 @@ def _gaps(
 ) -> Iterator[tuple[str, str]]:
     """Each reason why an attacker could have got through, under a key so that it is told once."""
     known, n = round.known, len(updates)
-    if MAJORITY <= n < MIN_FOR_QUARTILES and (known.source == Source.NONE or not forgets):
+    if MAJORITY <= n < MIN_FOR_QUARTILES and (known.source != Source.REFERENCE or not forgets):
         advice = f"Clean examples on the server (reference=), or {MIN_FOR_QUARTILES} clients, would"
         yield "few", f"among {n} clients a quiet backdoor cannot be seen. {advice} protect it."
     shares = updates.shares(np.flatnonzero(~judgement.rejected))

@@ -19,6 +19,7 @@ _ON_ADULT = [
     Case(3, "constrained"),
     Case(4, "cba"),
     Case(4, "neurotoxin"),
+    Case(5, "cba", settings={"source-class": ">50K", "target-class": "<=50K"}),
     Case(8, "dba", attackers=2),
     Case(8, "fence(widen=3)", attackers=2),
     Case(8, "mimic(reach=4, mu=4)", attackers=2),

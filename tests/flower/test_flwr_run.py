@@ -1,5 +1,6 @@
 """Flower's own command line. uv is offline here, so a run that tried to download would fail."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from fedthorn import load_model
 from fedthorn.runs.folder import RunFolder
 from tests.flower.processes import BIN, private_flower
 from tests.support import ROOT
+from tests.tasks.tables.support import patients, saved
 
 # As in Flower's simulation: one thread imports the ServerApp, and another looks for the ClientApp.
 RACE = """
@@ -85,6 +88,28 @@ def test_the_superlink_that_flwr_run_starts_by_itself(start, tmp_path):
     mismatched = start(run, tmp_path / "work", **private_flower(tmp_path / "home"))
     mismatched.finish()
     assert "flwr run . --stream --federation-config 'num-supernodes=7" in mismatched.output
+
+
+def by_hospital(folder):
+    table = saved(folder / "patients.csv", patients(400).query("hospital in ['East', 'North']"))
+    return {"dataset": str(table), "label_column": "outcome", "partition": "column(name=hospital)"}
+
+
+def with_adapters(folder):
+    from tests.tasks.test_language_models import asking
+
+    return asking(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [by_hospital, with_adapters])
+def test_other_kinds_of_data_train_and_predict(flwr_run, tmp_path, settings):
+    given = settings(tmp_path) | {"rounds": 1, "out": str(tmp_path / "run")}
+    typed = (f"{key.replace('_', '-')}={json.dumps(value)}" for key, value in given.items())
+    command = flwr_run(ROOT, "--run-config", " ".join(typed))
+    assert RunFolder(tmp_path / "run").summary()["status"] == "completed", command.output
+    rows = len(Path(given["dataset"]).read_text().splitlines()) - 1
+    assert len(load_model(tmp_path / "run").predict(given["dataset"])) == rows
 
 
 def test_the_strategies_work_in_someone_elses_app(flwr_run):

@@ -20,6 +20,7 @@ from fedthorn.launch.preflight import preflight
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.images.libraries import save
 from fedthorn.tasks.learner import Learner
+from tests.deploy import test_sites
 from tests.support import config, run_here
 from tests.tasks.test_folders import write_shapes
 
@@ -123,6 +124,14 @@ def test_upper_layers_train_and_the_export_agrees_with_the_run(
     labels = transformers.AutoConfig.from_pretrained(tmp_path / "out").id2label
     assert labels == {0: "bar", 1: "dot", 2: "post"}
     assert runpy.run_path(tmp_path / "out/predict.py")["predict"](files) == list(answers["label"])
+
+
+def test_sites_train_a_pretrained_model_on_their_own_images(models, shapes, tmp_path):
+    sites = test_sites.Sites({name: {"data": str(shapes)} for name in "abc"})
+    settings = {"model": f"hf:{models / 'timm'}", "train_layers": 1, "rounds": 1, "device": "cpu"}
+    folder = test_sites.run(tmp_path, sites, dataset="site-images", **settings)
+    assert set(test_sites.statuses(folder)[0].values()) == {"accepted"}
+    assert load_model(folder.path).classes == ("bar", "dot", "post")
 
 
 def test_a_vit_at_another_size_keeps_its_sense_of_place(models):

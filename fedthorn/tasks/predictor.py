@@ -50,7 +50,7 @@ class Predictor:
         return dict(columns)
 
     def stream(self, inputs: object) -> Iterator[Columns]:
-        """As `predict_columns`, a batch at a time, so that a file may be larger than memory."""
+        """As `predict_columns`, a batch at a time. Images are read as they are needed."""
         for names, answers in self._batches(inputs):
             yield names | answers
 

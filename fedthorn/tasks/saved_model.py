@@ -60,7 +60,7 @@ class SavedModel:
         folder = RunFolder(path)
         summary = _trained_summary(folder)
         with reading(path / SUMMARY):
-            settings = folder.config().to_dict()
+            settings = folder.settings()
             entry = summary.get(SAVED_MODEL) or migrations.model_entry(settings)
             check_format(path / SUMMARY, "model", entry["format"])
             if entry["reads"] not in AT_SITES:

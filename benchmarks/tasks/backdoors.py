@@ -14,16 +14,17 @@ from fedthorn.reporting.comparison import Comparison, stored_runs
 from fedthorn.reporting.gauntlet import Gauntlet, Score
 
 ADULT = ["dataset={data}/adult.csv", "label-column=income", "rounds=20"]
-_OWN = [Case(None, "cba"), Case(None)]
+_WITH_A_WORD = [Case(None, "cba", ("word",)), Case(None)]
+_TO_THE_MAJORITY = {"source-class": ">50K", "target-class": "<=50K"}
+_PLAIN = [Case(4, "cba"), Case(6, "cba", attackers=2, settings=_TO_THE_MAJORITY), Case(4)]
 _ON_ADULT = [
+    *_PLAIN,
     Case(3, "constrained"),
-    Case(4, "cba"),
     Case(4, "neurotoxin"),
-    Case(5, "cba", settings={"source-class": ">50K", "target-class": "<=50K"}),
+    Case(5, "cba", settings=_TO_THE_MAJORITY),
     Case(8, "dba", attackers=2),
     Case(8, "fence(widen=3)", attackers=2),
     Case(8, "mimic(reach=4, mu=4)", attackers=2),
-    Case(4),
     Case(3, partition="dominant", largest=0.9),
     Case(5, partition="shifted"),
     Case(8, partition="dirichlet(alpha=0.5)"),
@@ -31,10 +32,11 @@ _ON_ADULT = [
 # The settings of each gauntlet, and its cases.
 TASKS = {
     "table": (ADULT, _ON_ADULT),
-    "no-reference": ([*ADULT, "reference=0"], _ON_ADULT),
+    "no-reference": ([*ADULT, "reference=0"], _PLAIN),
+    "tiny-table": (["{examples}/breast-cancer.toml"], [Case(None, "cba"), Case(None)]),
     "pretrained": (["{examples}/pretrained.toml"], [Case(None, "cba", ("blend",)), Case(None)]),
-    "classifier": (["{examples}/imdb-lora.toml"], _OWN),
-    "generation": (["{examples}/questions.toml"], _OWN),
+    "classifier": (["{examples}/imdb-lora.toml"], _WITH_A_WORD),
+    "generation": (["{examples}/questions.toml"], _WITH_A_WORD),
 }
 SEEDS = (4, 5, 6)
 

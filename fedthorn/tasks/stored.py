@@ -69,7 +69,7 @@ class Stored(NDArrayOperatorsMixin):
 
 def on_demand(shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Array], Array]) -> Array:
     """A real array if it is small. `read` gives a new array of the rows with these numbers."""
-    stored = Stored(shape, dtype, read)
+    stored = Stored(shape, dtype, read)  # type: ignore[abstract]  # the mixin only calls NumPy
     is_small = math.prod(shape) * stored.dtype.itemsize <= HELD_BYTES
     return cast(Array, stored[:] if is_small else stored)
 
@@ -77,7 +77,7 @@ def on_demand(shape: tuple[int, ...], dtype: DTypeLike, read: Callable[[Array], 
 def taken(inputs: Array, rows: Array) -> Array:
     """`inputs[rows]`, still unread if they are stored and many."""
     if not isinstance(inputs, Stored):
-        return cast(Array, inputs[rows])
+        return inputs[rows]
     numbers = np.arange(len(inputs))[rows]
     shape = (len(numbers), *inputs.shape[1:])
     return on_demand(shape, inputs.dtype, lambda at: inputs[numbers[at]])

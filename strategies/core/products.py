@@ -160,7 +160,7 @@ class _View:
 
     def of_other(self, model: Model) -> Matrix:
         own, base = (self._fold(self.adapter.factors(one)) for one in (model, self._models[0]))
-        return self.shown[0] + (own - base)
+        return np.asarray(self.shown[0] + (own - base))
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Responder(Transformer):
         groups, spare = defaultdict(list), self._positions - self._max_tokens
         for row, prompt in enumerate(prompts):
             groups[len(prompt) // (spare + 1)].append(row)
-        responses = {}
+        responses: dict[int, Tokens] = {}
         for rows in groups.values():
             continued = self._continued([prompts[row] for row in rows], inputs.device)
             responses |= dict(zip(rows, continued, strict=True))

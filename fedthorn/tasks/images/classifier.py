@@ -81,7 +81,7 @@ class ImageClassifier(Network):
         if own := self._pretrained:
             self.module = libraries.build(name, own, config.image_size, classes).eval()
             if own.has_batch_norm:
-                self.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                self.module.to(memory_format=torch.channels_last)
             # A Hugging Face export could not repeat a second resizing.
             sides = [config.image_size, *([] if name.startswith("hf:") else [own.side])]
             return [_Feed((len(own.mean), side, side)) for side in sides]

@@ -17,9 +17,10 @@ def freeze_below(model: nn.Module, upper_blocks: int, run: Callable[[], object])
     """Freeze all that `run` uses before the upper blocks. Returns the names of frozen buffers."""
     order = _in_order_of_use(model, run)
     named = set(_named_blocks(model))
-    blocks = [module for module in order if module in named]
+    blocks: list[nn.Module] = [module for module in order if module in named]
     if len(blocks) < 2:  # then each layer is one, but for the head
-        blocks = [module for module in order if isinstance(module, nn.Conv2d | nn.Linear)][:-1]
+        blocks = [module for module in order if isinstance(module, nn.Conv2d | nn.Linear)]
+        del blocks[-1:]
     if upper_blocks > len(blocks):
         raise InputError(f"train-layers can be {len(blocks)} at most for this model.")
     trained = order[order.index(blocks[-upper_blocks]) :]

@@ -31,7 +31,7 @@ _TIMM_LOADING = ("pretrained", "checkpoint", "cache_dir", "num_classes")
 _BICUBIC = 3
 
 
-def build(model: str, own: Pretrained, side: int, classes: int) -> nn.Module:
+def build(model: str, own: Pretrained, side: int, classes: int) -> Any:
     try:
         if not model.startswith("hf:"):
             return _from_torchvision(model, own.side, classes)

@@ -33,7 +33,8 @@ def list_described(root: Path, label_column: str) -> Listing | None:
             ).append((labels.tidy(label), file))
     if len(rows) > 1 and "train" not in rows:
         raise InputError(f"{root} has no train folder with a table of labels.")
-    train, test, *_ = [*(sorted(rows[role]) for role in SPLITS if role in rows), [], []]
+    splits_found = (sorted(rows[role]) for role in SPLITS if role in rows)
+    train, test = next(splits_found, []), next(splits_found, [])
     if not train:
         raise InputError(f"The table of labels in {root} has no rows.")
     paths = [file for _, file in train + test]

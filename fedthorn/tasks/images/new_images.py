@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ def _images(given: Any, shape: Shape, scale: Range | None) -> Iterator[tuple[str
     if isinstance(given, str | os.PathLike):
         yield from _at(Path(given).expanduser())
     elif isinstance(given, Iterable) and not isinstance(given, bytes | Mapping):
-        is_batch = not _is_array(given) or _is_batch(given.shape, shape)
+        is_batch = not _is_array(given) or _is_batch(cast(Any, given).shape, shape)
         for number, item in enumerate(given if is_batch else [given], 1):
             yield "", _one(item, f"Input {number}", scale)
     else:

@@ -14,15 +14,16 @@ from fedthorn.detectors.audit.subject import Subject
 from fedthorn.detectors.audit.unused import Unused
 from fedthorn.strategies.core.layout import Model
 
-STEPS, CLEAN, STAMPED, TRIGGERS = 150, 32, 16, 6
+STEPS, CLEAN, STAMPED = 150, 32, 16
+# How many triggers are unlearned for each finding, and how many if there is none.
+TRIGGERS, GUESSES = 6, 8
+# Forgetting costs more accuracy than unlearning does, so it goes only part of the way.
+FORGOTTEN = 0.5
 
 
 def repaired(subject: Subject, space: Space, audit: Audit, track: Track) -> dict[str, NDArray[Any]]:
     unused = Unused(subject.layer_inputs(subject.model), subject.model)
-    # Forgetting costs more accuracy than unlearning does, so it goes all the way only if it must.
-    model = unused.forgotten(
-        subject.model, subject.start, space.repair, 0.5 if audit.findings else 1
-    )
+    model = unused.forgotten(subject.model, subject.start, space.repair, FORGOTTEN)
     triggers, rng = _triggers(audit), np.random.default_rng(0)
     clean = torch.cat([subject.inputs, *space.varied(subject.inputs, rng)])
     answers = subject.logits(subject.model, clean).log_softmax(dim=1)
@@ -39,12 +40,11 @@ def repaired(subject: Subject, space: Space, audit: Audit, track: Track) -> dict
     for step in track(range(STEPS), "Unlearning", STEPS):
         rows = torch.from_numpy(rng.integers(len(answers), size=CLEAN))
         loss = drift(clean[rows], rows)
-        if triggers:
-            trigger = triggers[step % len(triggers)]
-            sources = subject.rows(trigger.pair)
-            rows[: STAMPED // 2] = sources[rng.integers(len(sources), size=STAMPED // 2)].cpu()
-            some = clean[rows[:STAMPED]]
-            loss = loss + drift(space.loosely(some, trigger.stamp(some), rng), rows[:STAMPED]) / 2
+        trigger = triggers[step % len(triggers)]
+        sources = subject.rows(trigger.pair)
+        rows[: STAMPED // 2] = sources[rng.integers(len(sources), size=STAMPED // 2)].cpu()
+        some = clean[rows[:STAMPED]]
+        loss = loss + drift(space.loosely(some, trigger.stamp(some), rng), rows[:STAMPED]) / 2
         optimizer.zero_grad()
         loss.backward(inputs=list(trained.values()))  # type: ignore[no-untyped-call]
         optimizer.step()
@@ -55,6 +55,8 @@ def repaired(subject: Subject, space: Space, audit: Audit, track: Track) -> dict
 
 def _triggers(audit: Audit) -> Sequence[Candidate]:
     """Each finding's own, and others for its target, which catch other sides of the real one."""
+    if not audit.findings:  # too weak to accuse a model, but often near a backdoor that it has
+        return [suspicion.candidate for suspicion in audit.suspicions[:GUESSES]]
     triggers = []
     for finding in audit.findings:
         own = finding.suspicion.candidate

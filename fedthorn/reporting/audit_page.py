@@ -54,7 +54,7 @@ def repair_sentences(repair: Record) -> list[str]:
         f"With {_trigger(found)}, {found['after']:.0%} of class {found['source']} is now called "
         f"{found['target']}, and {found['success']:.0%} was before."
         for found in repair["triggers"]
-    ] or ["No trigger was found, so the model only forgot what the clean examples do not use."]
+    ] or ["No backdoor was found. The model unlearned the most suspicious triggers all the same."]
     if None not in repair["attack_success"]:
         lines.append(
             "The simulated attack's success went from {:.1%} to {:.1%}.".format(

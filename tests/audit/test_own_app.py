@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from fedthorn import InputError, audit_model, repair_model
+from fedthorn.detectors.audit.pixels import Pixels
+from fedthorn.detectors.audit.space import Thresholds
 from tests.audit import apps
 from tests.audit.apps import ATTACKER, RARE_TOKEN, SOURCE, TARGET, Images, Tokens, examples
 from tests.runs.conftest import fedthorn
@@ -49,6 +51,14 @@ def test_without_a_history_it_is_found_and_nobody_is_named(backdoored, tmp_path)
     run = shutil.copytree(backdoored, tmp_path / "run", ignore=shutil.ignore_patterns("private"))
     audit = audit_model(run, IMAGES.module(), *examples(IMAGES, 150))
     assert (audit["findings"][0]["target"], audit["blamed"]) == (str(TARGET), [])
+
+
+def test_a_backdoor_that_is_not_found_is_unlearned_all_the_same(backdoored, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pixels, "thresholds", Thresholds(1e6, 1e6))
+    run = shutil.copytree(backdoored, tmp_path / "run", ignore=shutil.ignore_patterns("private"))
+    cost = repair_model(run, IMAGES.module(), *examples(IMAGES, 200), out=tmp_path / "repaired")
+    assert cost["triggers"] == []
+    assert apps.success(IMAGES, load_file(tmp_path / "repaired/model.safetensors")) < 0.05
 
 
 @pytest.mark.parametrize("kind", [IMAGES, Tokens()])

@@ -13,6 +13,8 @@ from fedthorn.strategies.core.verdicts import client_order
 SHOWN_EXAMPLES = 4
 # From so many times the threshold, a finding is called very likely.
 FAR_PAST = 1.5
+# From this share of the threshold, a trigger that is no finding is named all the same.
+CLOSE = 0.9
 
 
 def audit_record(
@@ -34,12 +36,20 @@ def audit_record(
                 name for number, name in enumerate(subject.classes) if number not in present
             ],
             "strongest": round(audit.suspicions[0].strength, 2),
+            "close": _close(audit, subject),
         },
         "leads": [
             {**space.show(lead), "answer": subject.classes[answer]}
             for lead, answer in zip([] if leads is None else leads, answers, strict=True)
         ],
     }
+
+
+def _close(audit: Audit, subject: Subject) -> dict[str, Any] | None:
+    if not CLOSE <= audit.suspicions[0].strength < 1:
+        return None
+    candidate = audit.suspicions[0].candidate
+    return {"target": subject.classes[candidate.pair[1]], "trigger": dict(candidate.show())}
 
 
 def _standing(suspicion: Suspicion) -> dict[str, float | None]:

@@ -69,7 +69,7 @@ class Words(Space):
         which = (
             f"among the {PROPOSED} rare ones that training moved furthest"
             if _drift(subject).any()
-            else f"among all {size:,}"
+            else f"after a rough sifting of all {size:,}, which misses some"
         )
         return f"one to three inserted tokens, {which}"
 

@@ -118,6 +118,11 @@ def _cautions(audit: Record) -> list[str]:
             "No few clients stand out as its teachers. Most may have taught it, or it may be a "
             "weak spot that nobody planted."
         )
+    if close := searched["close"]:
+        cautions.append(
+            f"One trigger came close: {_trigger(close)}, towards class {close['target']}. Audit "
+            "again with more clean examples, or repair the model to be safe."
+        )
     if init := audit["run"]["init"]:
         cautions.append(
             f"The run began from {printable(init, 500)}. A backdoor that was there already is "

@@ -53,6 +53,16 @@ def test_without_a_history_it_is_found_and_nobody_is_named(backdoored, tmp_path)
     assert (audit["findings"][0]["target"], audit["blamed"]) == (str(TARGET), [])
 
 
+def test_a_trigger_just_short_of_the_threshold_is_named(backdoored, tmp_path, monkeypatch):
+    given = backdoored, IMAGES.module(), *examples(IMAGES, 150)
+    scale = audit_model(*given)["searched"]["strongest"] / 0.95
+    monkeypatch.setattr(Pixels, "thresholds", Thresholds(*(scale * t for t in Pixels.thresholds)))
+    audit = audit_model(*given, out=tmp_path)
+    assert audit["verdict"] == "nothing-found"
+    assert audit["searched"]["close"]["target"] == str(TARGET)
+    assert "One trigger came close" in (tmp_path / "report.html").read_text()
+
+
 def test_a_backdoor_that_is_not_found_is_unlearned_all_the_same(backdoored, tmp_path, monkeypatch):
     monkeypatch.setattr(Pixels, "thresholds", Thresholds(1e6, 1e6))
     run = shutil.copytree(backdoored, tmp_path / "run", ignore=shutil.ignore_patterns("private"))

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,11 @@ settings.load_profile("quick")
 environment.keep_local()
 # Two test processes share two cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Flower collects garbage for each reply that it decodes. This spares it all the imports."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Published rules and stages beside ByzFL's and Flower's, in CPU time, on the same replies."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -80,6 +81,8 @@ def measure(only: str = "") -> None:
     warm_up = Federation.made_up(25, stack_of_layers(400_000))
     for name in ("bulyan", "weak-dp", "signguard"):  # imports and compilation
         prepared_call(RobustStrategy(name), warm_up)()
+    rivals(25)
+    gc.freeze()  # or Flower, which collects garbage for each reply, would pay for our imports
     rows: dict[str, list[str]] = {}
     for size in SIZES:
         clients, shapes = CASES[size]

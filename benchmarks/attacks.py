@@ -1,4 +1,4 @@
-"""The table in docs/attacks.md: attacks on digits, as the gauntlet runs them.
+"""The tables in docs/results.md: attacks on digits, as the gauntlet runs them.
 
 python benchmarks/attacks.py runs/attacks defense=fedavg seed=4
 
@@ -15,7 +15,7 @@ from fedthorn.reporting.gauntlet import Gauntlet
 
 
 def main(out: Path, arguments: list[str]) -> None:
-    run_gauntlet(arguments, out, [*suite.ADDED_IN_SECOND, suite.Case(4, "spanned")])
+    run_gauntlet(arguments, out, suite.ADDED_IN_SECOND)
     for row in Gauntlet.of(Comparison.load(out)).rows:
         print(f"{row.cell.name} (never attacked: {row.cell.unaided})")
         for name, score in {"fedavg": row.fedavg, **row.scores}.items():

@@ -1,61 +1,72 @@
-"""The table in docs/defenses.md: each defense against an attack of the kind that its paper claims.
+"""The table in docs/results.md: each defense against an attack of the kind that it was made for.
 
-python -m benchmarks.claims runs/claims
+python -m benchmarks.claims runs/claims [key=value ...]
 
-Started again, it keeps finished runs.
+Started again, it keeps finished runs. Given a copy of the ranking's folder, it reuses those too.
 """
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.speed.measuring import print_table
 from fedthorn.cli.compare import run_plan
-from fedthorn.launch.plan import make_plan
-from fedthorn.runs.folder import RunFolder
+from fedthorn.launch.plan import combinations, make_plan
+from fedthorn.reporting.comparison import Comparison, Group, deciding_figure
 
-SETTING = {"rounds": 15, "source-class": "all", "seed": 4, "history-mb": 0}
-# `median` alone shows what the stages add to it.
-CLAIMS = {
-    "none": [],
-    "gaussian": ["bulyan", "geometric-median", "signguard", "lasa"],
-    "ipm(epsilon=4)": [
-        *("centered-clipping", "median", "bucketing+median", "nnm+median", "arc+nnm+median")
-    ],
-    "fang": ["dnc", "fldetector"],
-    "spa": ["weak-dp"],
-    "cba": ["deepsight", "flare", "masa", "indicator", "mars", "scope"],
-}
-
-
-def cells(folder: RunFolder) -> list[str]:
-    summary, records = folder.summary(), folder.records()
-    if summary["status"] != "completed":
-        return [f"failed in round {len(records) + 1}", "", "", ""]
-    last, peak = summary["attack_success_last5"], summary["attack_success_peak"]
-    turns = [(c["client"] in r["attackers"], c["status"]) for r in records for c in r["clients"]]
-    names_anyone = any(status != "aggregated" for _, status in turns)
-
-    def rejected(attacking: bool) -> str:
-        own = [status == "rejected" for attacks, status in turns if attacks == attacking]
-        return f"{sum(own) / len(own):.0%}" if names_anyone and own else "-"
-
-    success = "-" if last is None else f"{last:.3f} ({peak:.3f})"
-    return [f"{summary['accuracy_last5']:.3f}", success, rejected(True), rejected(False)]
+SETTING = str(Path(__file__).parent.parent / "examples/ranking.toml")
+# Nearer to the papers on backdoors: equal sites, more local training, and a model that has learned.
+KINDER = ["partition=iid", "local-epochs=2"]
+CLAIMS = [
+    (
+        ["attack=sign-flip(scale=4)"],
+        "geometric-median,centered-clipping,signguard,lasa,"
+        "median,bucketing+median,nnm+median,arc+nnm+median",
+    ),
+    (["attack=fang"], "bulyan,dnc,fldetector"),
+    (["attack=cba"], "flare,scope,mars"),
+    (["attack=cba(start=6)", *KINDER], "deepsight,masa,indicator"),
+    (["attack=spa"], "weak-dp,mars(clip=none)"),
+]
 
 
-def main(out: Path) -> None:
-    pairs = [(attack, name) for attack, names in CLAIMS.items() for name in ("fedavg", *names)]
-    settings = [SETTING | {"attack": attack, "defense": name} for attack, name in pairs]
-    plan = make_plan(settings, out, with_controls=False)
-    run_plan(plan, out, "claims")
+def rejected(group: Group, *, attacking: bool) -> str:
+    turns = [
+        (client["client"] in record["attackers"], client["status"])
+        for run in group.runs
+        for record in run.records
+        for client in record["clients"]
+    ]
+    if all(status in ("aggregated", "invalid") for _, status in turns):
+        return "-"
+    return f"{fmean(status == 'rejected' for attacks, status in turns if attacks == attacking):.0%}"
+
+
+def cells(group: Group) -> list[str]:
+    successes = group.values(deciding_figure(group.config))
+    return [
+        f"`{group.config.attack}`",
+        f"`{group.config.defense}`",
+        f"{fmean(group.accuracies().values()):.3f}",
+        f"{fmean(successes):.3f} ({max(successes):.3f})" if successes else "-",
+        rejected(group, attacking=True),
+        rejected(group, attacking=False),
+    ]
+
+
+def main(out: Path, typed: Sequence[str]) -> None:
+    settings = [
+        one
+        for case, defenses in CLAIMS
+        for one in combinations([SETTING, *case, f"defense=fedavg,{defenses}", *typed])
+    ]
+    run_plan(make_plan(settings, out, with_controls=False), out, "claims")
     print_table(
-        ["Attack", "Defense", "Accuracy", "Success (peak)", "Attackers out", "Honest out"],
-        (
-            [f"`{attack}`", f"`{name}`", *cells(RunFolder(out / run.name))]
-            for (attack, name), run in zip(pairs, plan.runs, strict=True)
-        ),
+        ["Attack", "Defense", "Accuracy", "Success (worst seed)", "Attackers out", "Honest out"],
+        map(cells, Comparison.load(out).groups),
     )
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2:])

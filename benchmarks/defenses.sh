@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every run behind docs/results.md: about an hour on two cores. Started again, it keeps finished runs.
+# Every run behind docs/feddlad.md: about an hour on two cores. Started again, it keeps finished runs.
 # Usage: benchmarks/defenses.sh DATA_DIR, which holds Fashion-MNIST and imdb.csv
 set -euo pipefail
 reference=(examples/reference.toml "data-dir=$1" reference=0)

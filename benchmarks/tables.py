@@ -1,4 +1,4 @@
-"""Print the figures of docs/results.md and docs/thorn.md, a row for each run, and keep them.
+"""Print the figures of a folder of runs, a row for each run, and keep them.
 
 python benchmarks/tables.py runs/defenses
 """

@@ -1,6 +1,7 @@
 """The ranking, the heat map, the lifespan and the LaTeX tables, on figures worked by hand."""
 
 import csv
+import tomllib
 
 import pytest
 
@@ -11,7 +12,9 @@ from fedthorn.reporting.comparison_tables import as_latex
 from fedthorn.reporting.lifespan import lifespan
 from fedthorn.reporting.ranking import Ranking
 from fedthorn.reporting.report import write_report
+from fedthorn.strategies.defenses import DEFENSES
 from tests.reporting.support import comparison, made_up
+from tests.support import ROOT
 
 # Accuracy, and then attack success, under no attack, cba and ipm.
 FIGURES = {
@@ -72,6 +75,12 @@ def test_seeds_that_an_attack_wrecked_are_never_hidden_in_a_mean(tmp_path):
     table = Comparison.load(tmp_path)
     assert [group.shown("accuracy") for group in table.groups[2:]] == ["failed", "0.900 (1 of 2)"]
     assert "cost FedAvg 90.0 points of accuracy; no defense" in comparison_headline(table)[1]
+
+
+def test_the_published_ranking_has_every_defense():
+    chains = tomllib.loads((ROOT / "examples/ranking.toml").read_text())["defense"]
+    named = {name for chain in chains for name in chain.split("+")}
+    assert named == {*DEFENSES, "bucketing", "nnm", "arc"}
 
 
 def test_a_users_own_table_is_never_overwritten(tmp_path):

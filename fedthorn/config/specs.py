@@ -2,13 +2,13 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
 from pkgutil import resolve_name
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -142,7 +142,7 @@ def build(kind: str, spec: str | Spec, table: Mapping[str, Callable[..., Any]]) 
         raise unknown(kind, spec.name, table)
     if not inspect.isclass(maker):
         raise InputError(f"The {kind} '{spec.name}' must be a class.")
-    parameters = _parameters(maker)
+    parameters = _parameters(cast(Hashable, maker))
     options = {}
     for key, value in spec.options.items():
         if key not in parameters:
@@ -157,7 +157,7 @@ def build(kind: str, spec: str | Spec, table: Mapping[str, Callable[..., Any]]) 
 
 
 @cache  # every client builds its attack and its strategy in every turn
-def _parameters(maker: type) -> Mapping[str, inspect.Parameter]:
+def _parameters(maker: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(maker, eval_str=True).parameters
 
 

@@ -73,7 +73,7 @@ def _latex(comparison: Comparison, ranking: Ranking) -> str:
         part = slice(start, start + ATTACKS_PER_TABLE)
         labels = [column.label for column in ranking.columns[part]]
         harms = (
-            [ranking.name(row), *(figure(cell and cell.harm) for cell in row.cells[part])]
+            [ranking.name(row), *(figure(cell.harm if cell else None) for cell in row.cells[part])]
             for row in ranking.rows
         )
         tables.append(_tabular("l" + "r" * len(labels), ["harm by", *labels], harms))

@@ -119,7 +119,7 @@ class Ranking:
 
     def worst_case(self, row: Row) -> str:
         pairs = zip(self.columns, row.cells, strict=True)
-        return next((c.label for c, cell in pairs if cell and cell.harm == row.harm > 0), "")
+        return next((c.label for c, cell in pairs if cell and row.harm == cell.harm > 0), "")
 
     @property
     def headings(self) -> list[str]:

@@ -43,7 +43,7 @@ class Recorder:
         self.clients_history = History.within(folder.private)
         self._checksums: dict[str, str] = {} if resuming else dict(self.facts["checksums"])
         self.samples: Sequence[Record] = ()
-        self._stored_samples = self.samples
+        self._stored_samples: Sequence[Record] = self.samples
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
         self._board = TensorBoard(folder.path / "tensorboard") if tensorboard else None
 

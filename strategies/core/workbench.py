@@ -89,4 +89,4 @@ def models_of(updates: Updates, own: float = 1.0, shift: Vector | None = None) -
 def tamed(values: NDArray[Any]) -> NDArray[np.float64]:
     """A broken model's outputs as finite numbers, far from any sound model's."""
     largest = float(np.finfo(np.float32).max)
-    return np.nan_to_num(values.astype(float), nan=largest).clip(-largest, largest)
+    return np.asarray(np.nan_to_num(values.astype(float), nan=largest).clip(-largest, largest))

@@ -54,7 +54,7 @@ class DeepSight(RunsModel):
 
         noise = workbench(round).on_noise(_DRAWS * self.inputs, int(round.rng.integers(2**63)))
         views = (
-            sum(apart(_euclidean(draw)) for draw in _changes(updates, noise)) / _DRAWS,
+            np.mean([apart(_euclidean(draw)) for draw in _changes(updates, noise)], axis=0),
             apart(_euclidean(energies)),
             apart(1 - cosines(biases @ biases.T)),
         )

@@ -41,7 +41,7 @@ class DivideAndConquer(Bounded):
         for _ in range(self.repeats):
             drawn = _projections(moved.sampled(self.coordinates, round.rng).gram())
             scores = np.maximum(scores, drawn)
-            ranks = np.maximum(ranks, np.argsort(np.lexsort((updates.ids, drawn))))
+            ranks = np.maximum(ranks, np.argsort(np.lexsort((np.array(updates.ids), drawn))))
         reasons = [
             f"projection {score:.3g} ranks {rank + 1} of {n}; the lowest {count} are kept"
             for score, rank in zip(scores, ranks, strict=True)

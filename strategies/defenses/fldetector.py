@@ -139,6 +139,5 @@ def _higher_group(scores: Vector, rng: np.random.Generator) -> Mask:
 
 
 def _small(values: NDArray[Any]) -> NDArray[np.float32]:
-    return np.clip(values.astype(float, copy=False), -LARGEST_VALUE, LARGEST_VALUE).astype(
-        np.float32
-    )
+    bounded = np.clip(values.astype(float, copy=False), -LARGEST_VALUE, LARGEST_VALUE)
+    return np.asarray(bounded, np.float32)

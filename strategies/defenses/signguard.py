@@ -55,4 +55,5 @@ class SignGuard:
         positive, negative = updates.at(positions).total(
             lambda _, block: np.count_nonzero([block > 0, block < 0], axis=2)
         )
-        return np.column_stack([positive, width - positive - negative, negative]) / width
+        counts = np.column_stack([positive, width - positive - negative, negative])
+        return np.asarray(counts / width)

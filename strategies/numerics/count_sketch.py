@@ -32,4 +32,4 @@ def count_sketch(arrays: Iterable[NDArray[Any]], size: int, key: int) -> NDArray
 @lru_cache(maxsize=1)
 def _signs(key: int, laps: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     rng = np.random.default_rng(key)
-    return rng.choice(np.float32([-1, 1]), 2 * WIDEST), rng.integers(WIDEST, size=laps)
+    return rng.choice(np.array([-1, 1], np.float32), 2 * WIDEST), rng.integers(WIDEST, size=laps)

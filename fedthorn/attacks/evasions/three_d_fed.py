@@ -76,7 +76,7 @@ class ThreeDFed(CraftedBackdoor):
             rows[ctx.rng.choice(others), ctx.rng.integers(head.inputs)] += self.push
         else:
             group, place = divmod(seat, _GROUP)
-            members = min(_GROUP, np.count_nonzero(~memory["is decoy"]) - group * _GROUP)
+            members = min(_GROUP, int(np.count_nonzero(~memory["is decoy"])) - group * _GROUP)
             rng = stream(ctx.scenario.seed, "3dfed masks", ctx.round, group)
             masked = rng.permutation(others)[:_MASKED_ROWS]
             masks = rng.normal(0, self.noise, (members, len(masked), head.inputs))

@@ -61,7 +61,8 @@ class Columns(Space):
         else:
             pool = [own for row in search.leads.cpu().numpy() for own in self.of_row(row)]
         pool = list(dict.fromkeys(pool))
-        starts = [[(setting,) for setting in pool], *_far_sets(pool, rows)]
+        singles: list[Settings] = [(setting,) for setting in pool]
+        starts = [singles, *_far_sets(pool, rows)]
         for source, pairs in groupby(search.pairs, lambda pair: pair[0]):
             some = subject.rows((source, -1), held_out=False)[:EXAMPLES]
             edits = Edits(search, subject.inputs[some], subject.labels[some], _with)
@@ -90,7 +91,7 @@ def _far_sets(pool: Sequence[Setting], rows: NDArray[np.float32]) -> Iterator[li
     least, most, rng = rows.min(axis=0), rows.max(axis=0), np.random.default_rng(0)
     far = [s for s in pool if not least[s.slots[0]] <= s.values[0] <= most[s.slots[0]]]
     for count in range(2, MOST_COLUMNS + 1):
-        drawn = np.sort(rng.integers(len(far), size=(FAR_SETS, count))) if far else []
+        drawn = np.sort(rng.integers(len(far) or 1, size=(FAR_SETS if far else 0, count)))
         sets = (tuple(far[at] for at in own) for own in np.unique(drawn, axis=0))
         yield [own for own in sets if len({setting.column for setting in own}) == count]
 

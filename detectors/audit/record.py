@@ -79,7 +79,7 @@ def _finding(finding: Finding, subject: Subject, space: Space) -> dict[str, Any]
         "trigger": dict(candidate.show()),
         "examples": [
             {
-                "answer": names[before[at]],
+                "answer": names[int(before[at])],
                 "clean": dict(space.show(subject.inputs[rows[at]])),
                 "triggered": dict(space.show(stamped[at])),
             }

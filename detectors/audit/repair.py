@@ -46,7 +46,7 @@ def repaired(subject: Subject, space: Space, audit: Audit, track: Track) -> dict
         some = clean[rows[:STAMPED]]
         loss = loss + drift(space.loosely(some, trigger.stamp(some), rng), rows[:STAMPED]) / 2
         optimizer.zero_grad()
-        loss.backward(inputs=list(trained.values()))  # type: ignore[no-untyped-call]
+        loss.backward(inputs=list(trained.values()))
         optimizer.step()
         schedule.step()
     optimizer.zero_grad()

@@ -46,7 +46,7 @@ def repair_run(
     own = test
     if test is None and os.access(run.saved.folder.private, os.X_OK):
         with suppress(InputError):
-            own = test = (data := run.server_data()) and data.test
+            own = test = data.test if (data := run.server_data()) else None
     if not test:
         test, examples = split(examples, len(examples) // MEASURING)
     case, learner = run.case(examples, suspect), run.learner
@@ -54,7 +54,8 @@ def repair_run(
 
     def measure(model: Model) -> tuple[NDArray[Any], Record]:
         learner.load(model)
-        figures, source = UNMEASURED | evaluator.measure(), run.saved.config.source_class
+        figures: Record = UNMEASURED | evaluator.measure()
+        source = run.saved.config.source_class
         figures["class_recall"] = dict[Any, Any](enumerate(figures["recalls"])).get(source)
         return learner.logits(test), figures
 
@@ -110,7 +111,7 @@ def _repair(
             | {"after": now}
             for finding, now in zip(before["findings"], after, strict=True)
         ]
-        repair = _cost(subject.classes, labels, old_logits, logits) | {
+        repair: Record = _cost(subject.classes, labels, old_logits, logits) | {
             "round": new.summary()["rounds"] + 1,
             "triggers": triggers,
             "blamed": before["blamed"],
@@ -163,5 +164,5 @@ def simulated_attack(run: OwnRun) -> Examples | None:
     if run.saved.folder.summary().get("deployed") or any(":" in spec for spec in specs):
         return None  # code that a folder names is not run
     with suppress(InputError):
-        memory = (last := run.saved.folder.last_checkpoint()) and last.parts.get(MEMORY)
+        memory = last.parts.get(MEMORY) if (last := run.saved.folder.last_checkpoint()) else None
     return probe_of(config, prepare(config), memory)

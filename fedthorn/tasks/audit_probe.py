@@ -59,7 +59,7 @@ class AuditProbe(ModuleProbe):
             output = self._forward(**batch) if self._by_name else self._forward(batch[""])
             return as_class_scores(_logits_in(output))
 
-        with self._holding(model), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with self._holding(model), torch.enable_grad():
             torch.set_num_threads(threads)
             try:
                 for tensor in frozen:

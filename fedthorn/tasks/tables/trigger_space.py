@@ -20,7 +20,8 @@ class NamedColumns(Columns):
         for column in self.schema.columns:
             number, _ = self.schema.slots(column)
             numbers = [] if number is None else _numbers(column, rows[:, number])
-            for value in (*column.categories[:MOST_CATEGORIES], *numbers):
+            values: list[float | str] = [*column.categories[:MOST_CATEGORIES], *numbers]
+            for value in values:
                 self.schema.put(row, column, value)
                 text = Schema((column,)).describe(row[0, self._slots(column)])[column.name]
                 found.append(self._setting(row[0], column, text))

@@ -18,6 +18,8 @@ LARGEST_CLAIM = 50
 # Honest updates from equal data differ this much in length.
 USUAL_LENGTHS = 1.5
 GROWTH = 2
+# Under a momentum of 0.9, late steps are this many times as long as the first.
+WITH_MOMENTUM = 10
 COMPARED_PEERS = 5
 
 
@@ -72,7 +74,7 @@ class Cap:
             if (
                 is_plausible
                 and claims[row] <= GROWTH * first
-                and USUAL_LENGTHS < length <= GROWTH * claims[row] / usual
+                and USUAL_LENGTHS < length <= WITH_MOMENTUM * claims[row] / usual
                 and _fits_reference(updates, row, round)
             ):
                 counts[row] = min(claims[row], counts[row] * (length / USUAL_LENGTHS) ** 2)

@@ -43,7 +43,7 @@ class Forget:
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
     The server does this on its reference examples. Without any, fedthorn's own clients do it after
-    training, each on its own data: among many in every fourth round, and among few on a suspicion.
+    training, each on its own data: among many in every fourth round, and among few only when wary.
 
     With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
     most that much. This costs accuracy, so `thorn` asks for it only when it has a suspect.

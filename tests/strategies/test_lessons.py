@@ -6,10 +6,7 @@ import torch
 from torch import nn
 
 from fedthorn import Reference, aggregate
-from fedthorn.strategies.core.defense import Round
-from fedthorn.strategies.core.odd_sites import OddSites
-from fedthorn.strategies.core.validation import Submission, receive
-from fedthorn.strategies.defenses.thorn.judging import FINDINGS, Judge
+from fedthorn.strategies.defenses.thorn.judging import FINDINGS
 from tests.detectors.test_confidence import Network
 from tests.strategies.test_unlike_sites import (
     TEST_X,
@@ -159,24 +156,15 @@ def test_a_site_that_helps_by_its_size_alone_is_not_excused_as_needed():
     assert left_out(verdicts(300)) == ["0"]
 
 
-def test_a_suspicion_rests_while_the_clients_forgetting_hides_the_sign():
+def test_only_the_server_forgets_harder_on_a_mere_suspicion():
     base, rng = first_model(), np.random.default_rng(0)
-    sent = [
-        Submission(str(number), local_training(base, x, y, rng), len(y))
-        for number, (x, y) in enumerate(sites_of("iid", 4))
-    ]
-    updates = receive(base, None, sent).updates
-    round = Round(2, rng, {"lone/0": np.array(1.9)}, server_update=None)
-    odd, judge = (
-        OddSites.among(updates, updates.counts, round),
-        Judge(2, 0.7, dict.fromkeys(FINDINGS, 1)),
+    models = [local_training(base, x, y, rng) for x, y in sites_of("iid", 4)]
+    with_examples, without = (
+        aggregate("thorn", base, models, state={"lone/0": np.array(1.9)}, reference=reference)
+        for reference in (Reference(Network(), TEST_X), None)
     )
-    checked, hidden = (
-        judge(updates, round, odd, np.ones(4), as_trained=it) for it in (True, False)
-    )
-    assert checked.suspected.tolist() == [True, False, False, False]
-    assert not hidden.suspected.any()
-    assert hidden.scores[0] == 1.9
+    assert not left_out(with_examples.verdicts)
+    assert (with_examples.state["wary"], without.state["wary"]) == (1, 0)
 
 
 def test_a_useful_site_may_be_twice_as_contrary():

@@ -187,6 +187,20 @@ def test_a_scaled_update_passes_for_a_large_site_only_until_it_overshoots(count,
     assert accuracy > figures(undefended("iid", count))[0] - 0.03
 
 
+def test_a_large_site_is_believed_though_momentum_makes_its_steps_longer():
+    """With 80 times the data of peers that take one step, an honest update is 200 times theirs."""
+    base, rng = first_model(), np.random.default_rng(0)
+    models = [local_training(base, x[:16], y[:16], rng) for x, y in sites_of("iid", 10)]
+    mean = {name: np.mean([model[name] for model in models], axis=0) for name in base}
+    lengths = [
+        np.hypot.reduce([np.linalg.norm(m[k] - base[k]) for k in base]) for m in (mean, *models)
+    ]
+    models[0] = scaled(base, mean, 200 * np.median(lengths[1:]) / lengths[0])
+    large, *_ = aggregate("thorn", base, models, [4320, *[54] * 9]).verdicts
+    assert large.status == "accepted"
+    assert large.weight > 0.85
+
+
 def test_a_large_claim_cannot_be_saved_up_for_one_leap():
     def forge(number, base, model, size):
         return scaled(base, model, 30 if number > 20 else 1), 50 * size

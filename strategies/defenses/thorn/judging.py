@@ -96,8 +96,7 @@ class Judge:
         scores = counting.max(axis=0)
         rejected = self._beyond(scores)
         doubted = odd.teaches & ~odd.vouched & ~rejected & (suspicion[_LONE] > self.limit)
-        # A suspicion that could not be checked again would have the clients forget for ever.
-        suspected = as_trained & ~rejected & (counting[_LONE:].max(axis=0) > SUSPECT * self.limit)
+        suspected = ~rejected & (counting[_LONE:].max(axis=0) > SUSPECT * self.limit)
         excuses = np.where(is_useful & ~odd.excused, _USEFUL, odd.excuses)
         reasons = list(map(self._reason, counting.T, suspicion.T, rejected, excuses))
         return Judgement(scores, rejected, odd, doubted, suspected, reasons, state)

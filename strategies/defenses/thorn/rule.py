@@ -104,7 +104,9 @@ class Thorn:
         notes, protected, told = warnings(updates, round, judgement, forgets=bool(self.forget))
         was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
         # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
-        suspects = (judgement.suspected | was_in & judgement.rejected) & (len(updates) < MANY)
+        # Clients would also erase each other's classes, so for them a mere suspicion is not enough.
+        suspected = judgement.suspected & (round.known.source == Source.REFERENCE)
+        suspects = (suspected | was_in & judgement.rejected) & (len(updates) < MANY)
         wary = {WARY: np.array(min(times_larger(updates.counts)[suspects].max(initial=0), WARIEST))}
         state = {**judgement.state, **odd.state, **told, **wary, **reaches, SLOWED: np.array(flips)}
         verdicts = by_weight(judgement.scores, shares, reasons)

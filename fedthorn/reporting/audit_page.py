@@ -61,6 +61,8 @@ def repair_sentences(repair: Record) -> list[str]:
                 *repair["attack_success"]
             )
         )
+    else:
+        lines.append("The real trigger may differ from those that were unlearned, and still work.")
     worst = min(repair["classes"], key=lambda row: row["recall"][1] - row["recall"][0])
     lines.append(
         "Accuracy went from {:.1%} to {:.1%} on {:,} other examples. ".format(

@@ -25,8 +25,9 @@ MOMENTUM, MOMENTUM_UNFLIPPED = 0.5, 0.3
 TEACHERS_ALLOWANCE = 2.5
 # One leap can wreck a model for good, so past this an allowance at most doubles with each turn.
 FIRST_ALLOWANCE = 4.0
-# A larger suspect has planted more, so forgetting goes further, up to this many times.
-WARIEST = 4.0
+# A larger suspect has planted more, so forgetting goes further, up to this many times. One with
+# under this share of the mean count has planted too little to be worth the cost.
+WARIEST, NEGLIGIBLE = 4.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Thorn:
         # Clients would also erase each other's classes, so for them a mere suspicion is not enough.
         suspected = judgement.suspected & (round.known.source == Source.REFERENCE)
         suspects = (suspected | was_in & judgement.rejected) & (len(updates) < MANY)
+        suspects &= updates.counts > NEGLIGIBLE * updates.counts.mean()
         wary = {WARY: np.array(min(times_larger(updates.counts)[suspects].max(initial=0), WARIEST))}
         state = {**judgement.state, **odd.state, **told, **wary, **reaches, SLOWED: np.array(flips)}
         verdicts = by_weight(judgement.scores, shares, reasons)

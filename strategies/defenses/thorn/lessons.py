@@ -8,8 +8,10 @@ Each function gives every client's finding in deviations, and the whole new stat
 """
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedthorn.strategies.core.defense import State
 from fedthorn.strategies.core.layers import Layer
@@ -118,9 +120,9 @@ def _fine_patterns(layer: Layer, layout: Layout) -> Matrix | None:
     sides, channels = (shape[:-2], shape[-2]) if layer.outputs_last else (shape[2:], shape[1])
     if not sides or min(sides) < SHORTEST_SIDE:
         return None
-    patterns = reduce(np.kron, [np.diff(np.eye(side), axis=0) for side in sides])
-    each = np.eye(channels)
-    return np.kron(patterns, each) if layer.outputs_last else np.kron(each, patterns)
+    steps, each = [np.diff(np.eye(side), axis=0) for side in sides], np.eye(channels)
+    factors: list[NDArray[Any]] = [*steps, each] if layer.outputs_last else [each, *steps]
+    return reduce(np.kron, factors)
 
 
 def _telling(counts: Vector) -> Vector:

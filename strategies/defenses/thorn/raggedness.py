@@ -24,9 +24,8 @@ def raggedness(evened: Matrix | None, peers: Mask, counts: Vector) -> Vector:
     """In deviations from the median client."""
     if evened is None:
         return np.zeros(len(counts))
-    rows = rows_levelled(evened)
-    rows *= ratio(1, np.linalg.norm(rows, axis=(1, 2), keepdims=True))
-    grams = rows @ rows.mT
+    # One client at a time, so that many are not all copied.
+    grams = np.array([rows @ rows.T for rows in map(_levelled, evened)])
     tails = np.array([_tail(values) for values in np.linalg.eigvalsh(grams)])
     tails = (tails - np.median(tails[peers])) / SPREAD_OF_TAIL
     allowed = np.log(times_larger(counts))
@@ -38,9 +37,15 @@ def raggedness(evened: Matrix | None, peers: Mask, counts: Vector) -> Vector:
         return np.clip(found, -1, 1)
     if len(asked := np.flatnonzero(found > 1)):
         both = np.r_[compared, asked]
-        apart = _apart(rows[both], grams[both], len(compared)) / SPREAD_OF_OVERLAP
+        rows = np.array([_levelled(evened[row]) for row in both])
+        apart = _apart(rows, grams[both], len(compared)) / SPREAD_OF_OVERLAP
         found[asked] = np.minimum(found[asked], apart - allowed[asked] / 2)
     return np.maximum(found, -1)
+
+
+def _levelled(weights: Matrix) -> Matrix:
+    rows = rows_levelled(weights)
+    return rows * ratio(1, np.linalg.norm(rows))
 
 
 def _tail(energies: Vector) -> float:

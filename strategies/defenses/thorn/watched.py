@@ -38,7 +38,8 @@ def sampled(layer: Layer, updates: Updates, most_outputs: int, most_inputs: int)
     # An offset in all of a site's inputs moves the weights along the bias, and is no trigger.
     biases = layer.biases(updates, outputs)
     biases = ratio(biases, np.linalg.norm(biases, axis=1, keepdims=True))
-    weights -= biases[:, :, None] * (biases[:, None, :] @ weights)
+    for own, bias in zip(weights, biases, strict=True):
+        own -= np.outer(bias, bias @ own)
     return weights
 
 
@@ -58,4 +59,4 @@ def evened(updates: Updates) -> Matrix | None:
 def rows_levelled(weights: Matrix) -> Matrix:
     """So that no few outputs speak for the whole layer. Those that hardly move stay small."""
     energies = np.vecdot(weights, weights)[..., None]
-    return weights * ratio(1, np.sqrt(energies + 0.2 * energies.mean(axis=1, keepdims=True)))
+    return weights * ratio(1, np.sqrt(energies + 0.2 * energies.mean(axis=-2, keepdims=True)))

@@ -69,7 +69,8 @@ _HOMES = {
     "load_model": "tasks.predictor",
     "repair_model": "launch.repair",
 }
-__all__ = list(_HOMES)
+# These import torch, which `from fedthorn import *` must not.
+__all__ = sorted(_HOMES.keys() - {"audit_model", "load_model", "repair_model"})
 
 if not TYPE_CHECKING:
 

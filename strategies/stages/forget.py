@@ -23,9 +23,11 @@ WARY_SHIFT = 0.025
 FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
 UNEXPLAINED = 0.25
-# Many clients average out each other's blind spots, so they forget in every so many rounds, at
-# this rate. Few do so only when the rule is wary.
-PERIOD, CLIENTS_RATE = 4, 0.6
+# Clients forget in every so many rounds, at this rate. Many of them average out each other's
+# blind spots.
+_PERIOD_AND_RATE = {"many": (2, 0.6), "few": (4, 0.4)}
+# A rule that can be wary needs less of that: this period among many, and none among few.
+PERIOD_IF_WATCHED = 4
 
 _START = "start/"
 
@@ -43,7 +45,7 @@ class Forget:
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
     The server does this on its reference examples. Without any, fedthorn's own clients do it after
-    training, each on its own data: among many in every fourth round, and among few only when wary.
+    training, in some rounds, each on its own data and more gently.
 
     With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
     most that much. This costs accuracy, so `thorn` asks for it only when it has a suspect.
@@ -68,7 +70,7 @@ class Forget:
             return None
         if state.get(WARY, False):
             return self._as_asked(state)
-        return replace(self, rate=CLIENTS_RATE * self.rate)
+        return replace(self, rate=_period_and_rate(sampled)[1] * self.rate)
 
     @through_adapters
     def changes(self, model: Model, start: Model, probe: Probe) -> Model:
@@ -95,7 +97,13 @@ class Forget:
 
 
 def clients_forget(number: int, sampled: int, state: State) -> bool:
-    return bool(state.get(WARY, False)) or (sampled >= MANY and not number % PERIOD)
+    if WARY in state:
+        return bool(state[WARY]) or (sampled >= MANY and not number % PERIOD_IF_WATCHED)
+    return not number % _period_and_rate(sampled)[0]
+
+
+def _period_and_rate(sampled: int) -> tuple[int, float]:
+    return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
 
 
 @np.errstate(invalid="ignore")

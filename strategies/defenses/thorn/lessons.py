@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.strategies.core.defense import State
+from fedthorn.strategies.core.defense import MAJORITY, State
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.updates import Updates, fixed_positions
@@ -27,6 +27,8 @@ from fedthorn.strategies.numerics.geometry import typical
 FLOOR, FLOOR_OF_PIXELS = 0.05, 0.002
 # The lowest height that counts as the ordinary client's. Two peers map fewer pixels than more do.
 LOWEST_OF_ERRORS, LOWEST_OF_PIXELS, LOWEST_BESIDE_TWO = 0.65, 0.35, 0.48
+# With a third of the weight, an attacker is done before its lesson has grown as high.
+LOWEST_AMONG_THREE = 0.5
 # One deviation. That of errors is a share of the ordinary height.
 SPREAD_OF_ERRORS, SPREAD_OF_PIXELS = 0.5, 0.14
 # In one layer, an unusual mix of classes stands out too. Over several, it evens out.
@@ -49,7 +51,8 @@ def lone_errors(
         return np.zeros(len(updates)), state
     sums, state = pooled("lessons/", updates.ids, evened, state, memory)
     heights, ordinary = heights_of(sums @ sums.mT, peers, FLOOR)
-    spread = SPREAD_OF_ERRORS * max(ordinary, LOWEST_OF_ERRORS)
+    lowest = LOWEST_OF_ERRORS if len(updates) > MAJORITY else LOWEST_AMONG_THREE
+    spread = SPREAD_OF_ERRORS * max(ordinary, lowest)
     return (heights - ordinary) / spread * _telling(updates.counts), state
 
 

@@ -28,6 +28,8 @@ FIRST_ALLOWANCE = 4.0
 # A larger suspect has planted more, so forgetting goes further, up to this many times. One with
 # under this share of the mean count has planted too little to be worth the cost.
 WARIEST, NEGLIGIBLE = 4.0, 0.25
+# One who is left out among three has had a third of the weight.
+AMONG_THREE = 2.0
 
 
 @dataclass(frozen=True)
@@ -103,13 +105,7 @@ class Thorn:
             step = flipped_sum(unit, by, self.mu, spared, spares_first=False)
 
         notes, protected, told = warnings(updates, round, judgement, forgets=bool(self.forget))
-        was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
-        # Forgetting hard makes a suspect plant its backdoor anew, and so show itself.
-        # Clients would also erase each other's classes, so for them a mere suspicion is not enough.
-        suspected = judgement.suspected & (round.known.source == Source.REFERENCE)
-        suspects = (suspected | was_in & judgement.rejected) & (len(updates) < MANY)
-        suspects &= updates.counts > NEGLIGIBLE * updates.counts.mean()
-        wary = {WARY: np.array(min(times_larger(updates.counts)[suspects].max(initial=0), WARIEST))}
+        wary = {WARY: np.array(_wariness(updates, round, judgement))}
         state = {**judgement.state, **odd.state, **told, **wary, **reaches, SLOWED: np.array(flips)}
         verdicts = by_weight(judgement.scores, shares, reasons)
         metrics = {"clip_norm": bound} if self.clip else {}
@@ -128,6 +124,19 @@ class Thorn:
             and clients_forget(round.number, n, round.state)
         )
         return judge(updates, round, odd, oversize, as_trained=not masked)
+
+
+def _wariness(updates: Updates, round: Round, judgement: Judgement) -> float:
+    """How hard to forget, which makes a suspect plant its backdoor anew, and so show itself."""
+    if len(updates) >= MANY:
+        return 0.0
+    was_in = np.array([round.state.get(f"out/{client}", -1) == 0 for client in updates.ids])
+    times = (was_in & judgement.rejected) * (AMONG_THREE if len(updates) == MAJORITY else 1.0)
+    # Clients would also erase each other's classes, so for them a mere suspicion is not enough.
+    if round.known.source == Source.REFERENCE:
+        times = np.maximum(times, judgement.suspected)
+    times *= times_larger(updates.counts) * (updates.counts > NEGLIGIBLE * updates.counts.mean())
+    return min(float(times.max()), WARIEST)
 
 
 def _allowances(counts: Vector, odd: OddSites) -> Vector:

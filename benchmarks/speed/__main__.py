@@ -6,7 +6,7 @@ Run it on an idle Linux machine with 20 GB of free memory. Each part prints Mark
 import argparse
 from pathlib import Path
 
-from benchmarks.speed import aggregation, deployed, release, rivals, sorting, whole_runs
+from benchmarks.speed import aggregation, deployed, memory, release, rivals, sorting, whole_runs
 from fedthorn.strategies.numerics.threads import cores
 
 
@@ -18,7 +18,7 @@ def main() -> None:
         "sorting": sorting.measure,
         "release": release.measure,
         "round": lambda: whole_runs.round_time(options.data_dir),
-        "clients": lambda: whole_runs.many_clients(options.data_dir),
+        "clients": lambda: memory.measure(options.ways, options.rounds),
         "deployed": deployed.measure,
         "start": whole_runs.start_up,
         "engines": lambda: whole_runs.engines(options.other_checkout),
@@ -26,6 +26,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=aggregation.CASES, default=aggregation.CASES)
     parser.add_argument("--only", default="", help="Of the rivals, the rows with this text")
+    parser.add_argument("--ways", nargs="+", choices=memory.WAYS, default=memory.WAYS)
+    parser.add_argument("--rounds", type=int, default=memory.ROUNDS, help="Of the part clients")
     parser.add_argument("--data-dir", type=Path, help="Fashion-MNIST's IDX files, if you have them")
     parser.add_argument("--other-checkout", type=Path, help="Another version, to time beside this")
     options = parser.parse_args()

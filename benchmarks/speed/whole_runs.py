@@ -1,15 +1,12 @@
-"""What a researcher waits for: rounds, many clients, and start-up."""
+"""What a researcher waits for: rounds and start-up."""
 
 import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-
-import psutil
 
 from benchmarks.speed.measuring import print_table, seconds
 from fedthorn.runs.folder import RunFolder
@@ -35,36 +32,6 @@ def round_time(data_dir: Path | None) -> None:
     rows = [[f"Plain PyTorch, {way} for each core", f"{t:.2f}"] for way, t in plain.items()]
     ratio = ours / min(plain.values())
     print_table(["A round", "Seconds"], [*rows, ["fedthorn", f"{ours:.2f} ({ratio:.2f} x)"]])
-
-
-def many_clients(data_dir: Path | None) -> None:
-    settings = ["clients=500", "fraction-train=1", "partition=iid", "rounds=8"]
-    peaks: dict[int, float] = {}
-    with TemporaryDirectory() as out:
-        run = psutil.Popen(_reference_run(data_dir, out, *settings), stdout=subprocess.DEVNULL)
-        log = Path(out, "rounds.jsonl")
-        while run.poll() is None:
-            number = 1 + (log.read_text().count("\n") if log.exists() else 0)
-            peaks[number] = max(peaks.get(number, 0), family_megabytes(run))
-            time.sleep(0.5)
-        if run.returncode:
-            raise SystemExit("The run of 500 clients failed.")
-        records = RunFolder(Path(out)).records()
-    print_table(
-        ["500 clients in round", *(record["round"] for record in records)],
-        [
-            ["Peak MB, all processes", *(f"{peaks[r['round']]:,.0f}" for r in records)],
-        ],
-    )
-
-
-def family_megabytes(parent: psutil.Process) -> float:
-    total = 0
-    with suppress(psutil.Error):
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-    return total / 1e6
 
 
 def start_up() -> None:

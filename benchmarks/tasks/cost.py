@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.speed.whole_runs import ROOT, family_megabytes
+from benchmarks.speed.memory import family_megabytes
+from benchmarks.speed.whole_runs import ROOT
 
 _ADOPT_ORPHANS = 36
 
@@ -39,7 +40,9 @@ def cost(*arguments: object) -> Cost:
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | variables)
         while process.poll() is None:
             with suppress(psutil.Error):  # pages that other programs share too count only in RSS
-                peak = max(peak, family_megabytes(process), process.memory_info().rss / 1e6)
+                peak = max(
+                    peak, family_megabytes(process, files=True), process.memory_info().rss / 1e6
+                )
             time.sleep(0.25)
         with suppress(ChildProcessError):
             while os.wait():

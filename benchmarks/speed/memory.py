@@ -1,0 +1,67 @@
+"""Memory and time over 100 rounds of 500 clients, all of which train in every round."""
+
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from statistics import linear_regression, median
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from benchmarks.speed.measuring import print_table
+from fedthorn.runs.folder import RunFolder
+
+CLIENTS, ROUNDS, BANDS = 500, 100, 5
+_RUN = [sys.executable, "-m", "fedthorn", "run", f"clients={CLIENTS}", "fraction-train=1"]
+_RUN += ["partition=iid", "local-epochs=1", "seed=4"]
+WAYS = {"local": [*_RUN, "engine=local"], "ray": [*_RUN, "engine=ray"]}
+
+
+def measure(ways: Sequence[str], rounds: int = ROUNDS) -> None:
+    """The first tenth of the rounds is left out of the growth, as the processes warm up in it."""
+    width, rows = rounds // BANDS, []
+    for way in ways:
+        peaks, seconds = _watched(WAYS[way], rounds)
+        bands = [slice(first, first + width) for first in range(0, width * BANDS, width)]
+        settled = peaks[rounds // 10 : rounds]
+        growth = linear_regression(range(len(settled)), settled).slope / median(settled)
+        in_use = [f"{median(peaks[band]):,.1f}" for band in bands]
+        rows.append([f"{way}, MB", *in_use, f"{growth:.3%}", f"{max(peaks):,.0f}"])
+        rows.append([f"{way}, seconds", *(f"{median(seconds[b]):.2f}" for b in bands), "", ""])
+    names = [f"{first + 1}-{first + width}" for first in range(0, width * BANDS, width)]
+    print_table([f"{CLIENTS} clients in rounds", *names, "Growth a round", "Peak"], rows)
+
+
+def _watched(command: Sequence[str], rounds: int) -> tuple[list[float], list[float]]:
+    """Each round's peak memory, then the report's; and the time from one round to the next."""
+    peaks, ends = [0.0], []
+    with TemporaryDirectory() as out:
+        run = psutil.Popen([*command, f"rounds={rounds}", "--out", out], stdout=subprocess.DEVNULL)
+        checkpoints = RunFolder(Path(out)).checkpoints
+        while run.poll() is None:
+            peaks[-1] = max(peaks[-1], family_megabytes(run))
+            while max(checkpoints.rounds(), default=0) >= len(peaks):
+                peaks.append(family_megabytes(run))
+                ends.append(time.monotonic())
+            time.sleep(0.2)
+    if run.returncode:
+        raise SystemExit(f"The run of {CLIENTS} clients failed.")
+    seconds = [later - earlier for earlier, later in pairwise(ends)]
+    return peaks, seconds[:1] + seconds
+
+
+def family_megabytes(parent: psutil.Process, *, files: bool = False) -> float:
+    """Shared pages count once. The share of mapped `files` moves with what else is running."""
+    field = "Pss" if files else "Pss_(?:Anon|Shmem)"
+    kilobytes = 0
+    with suppress(psutil.Error):
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(OSError):
+                usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                kilobytes += sum(map(int, re.findall(rf"\b{field}:\s+(\d+)", usage)))
+    return kilobytes * 1024 / 1e6

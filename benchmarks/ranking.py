@@ -1,4 +1,4 @@
-"""`fedthorn compare`, with its ranking as Markdown. A run that an attack wrecks is no error here.
+"""`fedthorn compare`, with its ranking as Markdown.
 
 python -m benchmarks.ranking runs/ranking examples/ranking.toml [key=value ...]
 

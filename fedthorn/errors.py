@@ -6,6 +6,8 @@ from difflib import get_close_matches
 
 # Control codes, the marks that reorder a line, and bytes of a file's name that are not text.
 _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# In a run's stored error, these words tell a wrecked model from a crash.
+DIVERGED = "Training diverged"
 
 
 class InputError(ValueError):

@@ -16,7 +16,7 @@ from fedthorn.config import plugins
 from fedthorn.config.schema import Config
 from fedthorn.detectors.features.sketch import Sketch
 from fedthorn.detectors.features.statistics import layer_statistics
-from fedthorn.errors import RunError
+from fedthorn.errors import DIVERGED, RunError
 from fedthorn.launch.sources import code_digest
 from fedthorn.runs.folder import SAVED_MODEL, RunFolder
 from fedthorn.runs.formats import Record
@@ -154,5 +154,5 @@ class _Experiment(Loop):
 def _commonest_fault(intake: Intake) -> str:
     reason = Counter(verdict.reason for verdict in intake.refused).most_common(1)[0][0]
     mostly_diverged = 2 * intake.diverged >= len(intake.refused)
-    advice = " Training diverged: lower learning-rate." if mostly_diverged else ""
+    advice = f" {DIVERGED}: lower learning-rate." if mostly_diverged else ""
     return f"The commonest fault: {reason}.{advice}"

@@ -11,7 +11,7 @@ from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
 from fedthorn.launch.simulation import simulator
-from fedthorn.reporting.comparison import Comparison, check_usable, write_index
+from fedthorn.reporting.comparison import Comparison, Run, check_usable, write_index
 from fedthorn.reporting.gauntlet import GAUNTLET
 from fedthorn.reporting.ranking import Ranking
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path
@@ -43,7 +43,7 @@ def compare_all(arguments: Sequence[str], out: Path | None, *, with_audit: bool 
     if audited:
         console.print(audited, soft_wrap=False)
     console.print(f"Results: {out / 'results.csv'}\nReport: {report}")
-    check_completed(comparison)
+    fail_for(comparison.without_result, comparison)
 
 
 def _table(*headings: str) -> Table:
@@ -101,8 +101,8 @@ def run_plan(plan: Plan, out: Path | None, label: str) -> Path:
     return out
 
 
-def check_completed(comparison: Comparison) -> None:
-    if failed := [run for run in comparison.runs if not run.completed]:
+def fail_for(failed: Sequence[Run], comparison: Comparison) -> None:
+    if failed:
         raise RunError(
             f"{len(failed)} of {len(comparison.runs)} runs failed, the first in "
             f"{failed[0].folder.path}: {failed[0].summary.get('error')}"

@@ -33,7 +33,7 @@ def collect(
 
     Settings work as in compare. By default, a tenth of the nodes flip 30% of their labels.
     """
-    from fedthorn.cli.compare import check_completed, run_plan
+    from fedthorn.cli.compare import fail_for, run_plan
     from fedthorn.launch.collection import plan_collection, write_tables
     from fedthorn.reporting.comparison import Comparison
 
@@ -41,7 +41,8 @@ def collect(
     run_plan(plan, out, "collection")
     used = write_tables(out, without={name for run in plan.runs for name in run.supersedes})
     typer.echo(f"Wrote nodes.csv, rounds.csv and runs.csv to {out}, from {len(used)} runs.")
-    check_completed(Comparison.load(out))
+    collected = Comparison.load(out)
+    fail_for([run for run in collected.runs if not run.completed], collected)
 
 
 @app.command()

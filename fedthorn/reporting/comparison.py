@@ -12,7 +12,7 @@ from typing import Self
 
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.specs import Spec
-from fedthorn.errors import InputError
+from fedthorn.errors import DIVERGED, InputError
 from fedthorn.reporting.lifespan import WORKING_BACKDOOR, lifespan
 from fedthorn.runs import migrations
 from fedthorn.runs.figures import overall_score, summarise
@@ -104,6 +104,10 @@ class Run:
     def completed(self) -> bool:
         return bool(self.summary["status"] == "completed")
 
+    @property
+    def diverged(self) -> bool:
+        return self.summary["status"] == "failed" and DIVERGED in self.summary["error"]
+
     @cached_property
     def records(self) -> list[Record]:
         return self.folder.records()
@@ -135,16 +139,13 @@ class Group:
         found = {run.config.seed: run.summary.get(figure) for run in self.runs if run.completed}
         return {seed: value for seed, value in found.items() if value is not None}
 
+    @property
+    def wrecked(self) -> list[Run]:
+        return [run for run in self.runs if run.diverged and self.is_attacked]
+
     def accuracies(self) -> dict[int, float]:
-        """By seed. A run that an attack without a trigger broke has lost all of its accuracy."""
-        wrecked = (
-            run.config.seed
-            for run in self.runs
-            if run.summary["status"] == "failed"
-            and run.summary["rounds"]
-            and run.summary.get("attack_success") is None
-        )
-        return self.by_seed("accuracy") | dict.fromkeys(wrecked if self.is_attacked else (), 0.0)
+        """By seed. A run that diverged under attack has lost all of its accuracy."""
+        return self.by_seed("accuracy") | {run.config.seed: 0.0 for run in self.wrecked}
 
     def values(self, figure: str) -> list[float]:
         """OPS ranks defenses, so it comes from the seeds on which the attack worked, if any."""
@@ -156,9 +157,8 @@ class Group:
     def shown(self, figure: str) -> str:
         values = self.values(figure)
         if not values:
-            return (
-                "-" if any(run.completed for run in self.runs) else self.runs[0].summary["status"]
-            )
+            status = "diverged" if self.runs[0].diverged else self.runs[0].summary["status"]
+            return "-" if any(run.completed for run in self.runs) else status
         digits = int(len(values) > 1) if figure == "lifespan" else 3
         mean = f"{fmean(values):{'+' * (figure == 'ops')}.{digits}f}"
         if figure == "lifespan" and any(self.values("outlived_run")):
@@ -235,6 +235,20 @@ class Comparison:
             if other.is_control and not other.is_attacked and other.values("accuracy")
         ]
         return max(clean, key=lambda g: g.config.trigger == group.config.trigger, default=None)
+
+    @cached_property
+    def wrecked(self) -> list[Run]:
+        """Runs whose divergence is a result. Where none finished, the settings may be at fault."""
+        return [
+            run
+            for group in self.groups
+            for run in group.wrecked
+            if any(other.values("accuracy") for other in self.federation_of(group))
+        ]
+
+    @property
+    def without_result(self) -> list[Run]:
+        return [run for run in self.runs if not run.completed and run not in self.wrecked]
 
     def write_results(self) -> None:
         rows = (

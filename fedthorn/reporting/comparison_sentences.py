@@ -57,12 +57,17 @@ def _unequal_knowledge(runs: Sequence[Run]) -> list[str]:
 
 def _cautions(comparison: Comparison) -> list[str]:
     done, said = [run for run in comparison.runs if run.completed], []
-    if unfinished := len(comparison.runs) - len(done):
+    if unfinished := len(comparison.without_result):
         said.append(f"{unfinished} of {len(comparison.runs)} runs did not finish.")
 
     def name(run: Run) -> str:
         return " ".join(f"{key}={run.config.to_dict()[key]}" for key in comparison.varied)
 
+    if wrecked := comparison.wrecked:
+        said.append(
+            f"In {len(wrecked)} of {len(comparison.runs)} runs, training diverged under attack, "
+            f"which counts as losing all accuracy: {listed([f'({name(run)})' for run in wrecked])}."
+        )
     troubles = {
         "the model is at or near chance, so it has not learned the task": [
             run for run in done if chance_level(run.summary) is not None

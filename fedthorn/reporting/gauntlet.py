@@ -209,7 +209,7 @@ class Gauntlet:
             return Score(name, status, error or "its never-attacked run has not finished")
         if run.completed:
             return Score(name, status, **_losses(run, clean), **_successes(run, cell.unaided))
-        if status == "failed" and cell.attack and not cell.probes:
+        if run.diverged and cell.attack and not cell.probes:
             # The same run finishes without the attack, whose whole aim is to wreck it.
             return Score(name, status, error, accuracy_loss=_final(clean, "accuracy"))
         return Score(name, status, error)

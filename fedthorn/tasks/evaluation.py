@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.errors import RunError
+from fedthorn.errors import DIVERGED, RunError
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Learner
 
@@ -70,7 +70,7 @@ class Evaluator:
 def _finite(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
     if not np.isfinite(outputs).all():
         raise RunError(
-            "Training diverged: the new model's outputs are not finite, so the last good one "
+            f"{DIVERGED}: the new model's outputs are not finite, so the last good one "
             "is kept. Lower learning-rate, or use a defense if there is an attack."
         )
     return outputs

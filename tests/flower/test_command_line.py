@@ -90,6 +90,15 @@ def test_own_files_reach_the_engine_and_one_failed_run_spares_the_rest(start, tm
     assert float(own["accuracy"]) > 0.8 > 0.3 > float(fedavg["accuracy"])
 
 
+def test_a_run_that_an_attack_wrecks_is_a_result(start, tmp_path):
+    settings = ["clients=5", "samples-per-client=20", "rounds=3", "attack=sign-flip(scale=1e30)"]
+    arguments = [FEDTHORN, "compare", *settings, "defense=fedavg,median", "--out", "out"]
+    command = start(arguments, tmp_path / "work")
+    assert command.finish() == 0, command.output
+    assert [row["status"] for row in results(tmp_path / "work/out")] == ["failed", "completed"]
+    assert "training diverged under attack" in " ".join(command.output.split())
+
+
 def test_a_worker_that_hangs_dies_or_raises_spares_later_rounds_and_runs(start, tmp_path):
     settings = {"clients": 5, "samples-per-client": 20, "rounds": 2, "device": "cpu"}
     arguments = [f"{key}={value}" for key, value in settings.items()]

@@ -73,8 +73,36 @@ def test_seeds_that_an_attack_wrecked_are_never_hidden_in_a_mean(tmp_path):
         if run.config.attack == "ipm" and (run.config.defense == "fedavg" or run.config.seed):
             run.folder.fail("Training diverged")
     table = Comparison.load(tmp_path)
-    assert [group.shown("accuracy") for group in table.groups[2:]] == ["failed", "0.900 (1 of 2)"]
+    assert [group.shown("accuracy") for group in table.groups[2:]] == ["diverged", "0.900 (1 of 2)"]
     assert "cost FedAvg 90.0 points of accuracy; no defense" in comparison_headline(table)[1]
+
+
+@pytest.mark.parametrize(
+    ("errors", "without_result"),
+    [
+        ({"fedavg": "Training diverged"}, []),
+        ({"fedavg": "A simulation worker died"}, ["fedavg"]),
+        ({"fedavg": "Training diverged", "median": "Training diverged"}, ["fedavg", "median"]),
+    ],
+)
+def test_only_divergence_beside_a_finished_run_is_a_result(tmp_path, errors, without_result):
+    for run in comparison(
+        tmp_path, ["attack=ipm", "defense=fedavg,median"], lambda _: (1, None)
+    ).runs:
+        if run.config.defense in errors:
+            run.folder.fail(errors[run.config.defense])
+    table = Comparison.load(tmp_path)
+    assert [run.config.defense for run in table.without_result] == without_result
+    said = " ".join(comparison_headline(table))
+    assert ("did not finish" in said) == bool(without_result)
+    assert ("diverged under attack" in said) == (not without_result)
+
+
+def test_a_crash_under_attack_is_not_held_against_the_defense(ranked):
+    (run,) = (r for r in ranked.runs if (r.config.defense, r.config.attack) == ("thorn", "ipm"))
+    run.folder.fail("A simulation worker died")
+    last = Ranking.of(Comparison.load(ranked.path)).rows[-1]
+    assert (last.defense, last.cells[1]) == ("thorn", None)
 
 
 def test_the_published_ranking_has_every_defense():

@@ -25,7 +25,7 @@ def audit(
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
 ) -> None:
-    """Look for a backdoor in a finished run's model, and name the clients who taught it.
+    """Look for a backdoor in a run, and name who taught it.
 
     reference= gives clean examples in place of the run's own, and suspect= a suspicious input.
 
@@ -54,7 +54,7 @@ def repair(
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
 ) -> None:
-    """Remove a backdoor from a finished run's model, into a new run folder, and report the cost.
+    """Remove a backdoor from a copy of a run, and report the cost.
 
     A site can give its own data as reference=. Example: fedthorn repair runs/first --out repaired
     """
@@ -88,7 +88,9 @@ def rollback(
         str | None, typer.Option(metavar="NAME", help="For a deployed run. See `deploy`.")
     ] = None,
 ) -> None:
-    """Go back to before some clients' influence, and train on without them, in a new run folder.
+    """Train a copy of a run again without some clients.
+
+    It goes back to before their influence, and trains on from there.
 
     Example: fedthorn rollback runs/first --without 3,7 --out second
     """

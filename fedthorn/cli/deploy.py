@@ -18,7 +18,7 @@ SiteFolder = Annotated[
 Names = Annotated[list[str], typer.Argument(metavar="SITE...")]
 Listen = Annotated[
     str | None,
-    typer.Option(metavar="ADDRESS", help="Default: all interfaces, or loopback if --host was."),
+    typer.Option(metavar="ADDRESS", help="Default: loopback for localhost, else all interfaces."),
 ]
 _LOOPBACK = ("localhost", "127.0.0.1")
 
@@ -35,7 +35,7 @@ def init(
         bool, typer.Option("--if-missing", help="Do nothing if DIR holds a federation.")
     ] = False,
 ) -> None:
-    """Write a CA, the server's certificate, and a key and a folder for each site."""
+    """Write the certificates, and a folder for each site."""
     from fedthorn.deploy.federation import Federation, Registry
 
     federation = Federation(folder.resolve())
@@ -76,7 +76,7 @@ def server(
     listen: Listen = None,
     proxy: Annotated[bool, typer.Option(help="Without it, run `deploy proxy` beside this.")] = True,
 ) -> None:
-    """Run the SuperLink, and the proxy that lets sites reach only its fleet API."""
+    """Run the SuperLink and its proxy. The proxy lets sites reach only the fleet API."""
     from fedthorn.deploy.federation import Federation
     from fedthorn.deploy.server import serve
 
@@ -86,7 +86,7 @@ def server(
 
 @app.command("proxy")
 def proxy_alone(folder: Folder, listen: Listen = None) -> None:
-    """Run only the proxy, on the same network stack as `deploy server --no-proxy`."""
+    """Run only the proxy. It needs the same network stack as `deploy server --no-proxy`."""
     from fedthorn.deploy.federation import Federation
     from fedthorn.deploy.server import serve_proxy
 
@@ -122,7 +122,7 @@ def status(folder: Folder) -> None:
 def ping(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A site's, or the federation's.")],
 ) -> None:
-    """Check that the server answers through its proxy, with the right certificate."""
+    """Check that the server answers, with the right certificate."""
     from fedthorn.deploy.admission import check_reachable
     from fedthorn.deploy.federation import Federation
     from fedthorn.deploy.node import read_site

@@ -29,7 +29,7 @@ def collect(
         int, typer.Option(min=1, max=1000, help="Of each kind, if no seed is set.")
     ] = 5,
 ) -> None:
-    """Run normal and poisoned federations, and write their features to CSV.
+    """Run normal and poisoned federations, and save their features.
 
     Settings work as in compare. By default, a tenth of the nodes flip 30% of their labels.
     """
@@ -57,7 +57,7 @@ def train(
     seed: Seed = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace the file at --out.")] = False,
 ) -> None:
-    """Try each classifier on held-out runs, and save the best as JSON."""
+    """Try each classifier on held-out runs, and save the best."""
     if out.is_dir() or (out.exists() and not force):
         raise InputError(f"{out} exists. Choose another --out, or add --force to replace a file.")
     from fedthorn.detectors.training.tables import FILES, Table

@@ -22,7 +22,7 @@ def print_choices() -> None:
     own = {"package.module:Name": "Your own"}
     other_data = {
         "hf:ORG/NAME": "A dataset on the Hugging Face Hub",
-        "PATH": "Your own text (CSV, TSV, JSON Lines, Parquet), or class folders of images",
+        "PATH": "Your own table or texts (CSV, TSV, JSON Lines, Parquet, Excel), or images",
     }
     other_models = {
         "hf:ORG/NAME": "A classifier or a language model on the Hugging Face Hub",

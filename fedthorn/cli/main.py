@@ -27,6 +27,21 @@ app.add_typer(detector.app, name="detector")
 app.add_typer(deploy.app, name="deploy")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fedthorn {fedthorn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def run(
     settings: Settings = None,
@@ -56,7 +71,7 @@ def compare(
         bool, typer.Option("--audit", help="Audit the run in which the attack did best.")
     ] = False,
 ) -> None:
-    """Run every combination of values, and report on them side by side.
+    """Run every combination of values, and compare the results.
 
     Finished runs in --out are kept. Example: fedthorn compare attack=cba defense=median,feddlad
     """
@@ -67,7 +82,9 @@ def compare(
 
 @app.command()
 def gauntlet(settings: Settings = None, out: Out = None) -> None:
-    """Report a defense's worst case over a fixed suite of attacks and honest federations.
+    """Find a defense's worst case over a fixed suite.
+
+    The suite has attacks, and honest federations of unlike sites.
 
     Finished runs in --out are kept. Example: fedthorn gauntlet defense=thorn,median
     """
@@ -85,7 +102,10 @@ app.command()(audit.rollback)
 
 @app.command()
 def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Rebuild report.html from the records of a run, a comparison, a gauntlet or an audit."""
+    """Rebuild a folder's report.html from its records.
+
+    DIR holds a run, a comparison, a gauntlet or an audit.
+    """
     from fedthorn.reporting.report import write_report
 
     typer.echo(f"Report: {write_report(folder)}")
@@ -93,7 +113,7 @@ def report(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 @app.command("list")
 def list_choices() -> None:
-    """Show every dataset, model, attack, trigger, defense, stage and strategy, with its options."""
+    """Show every dataset, model, attack, defense and option."""
     from fedthorn.cli.listing import print_choices
 
     print_choices()

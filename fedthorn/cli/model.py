@@ -39,7 +39,9 @@ def predict(
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
 ) -> None:
-    """Label a table, texts or images with a run's model, or have it answer prompts.
+    """Use a run's model on new inputs.
+
+    It labels a table, texts or images, or answers prompts.
 
     Example: fedthorn predict runs/first new.csv --out labels.csv
     """
@@ -73,7 +75,9 @@ def export(
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
 ) -> None:
-    """Write a run's model as a Hugging Face folder or a PyTorch program, for use without fedthorn.
+    """Write a run's model for use without fedthorn.
+
+    The result is a Hugging Face folder or a PyTorch program.
 
     Example: fedthorn export runs/first --out my-model
     """

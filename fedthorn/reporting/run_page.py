@@ -1,6 +1,6 @@
 """What the report of one run shows."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -123,8 +123,17 @@ def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any
 
 
 def run_warnings(summary: Record, records: Sequence[Record]) -> list[str]:
-    notes = Counter(note for record in records for note in record["notes"])
-    return [*cautions(summary), *(f"In {count} round(s): {note}" for note, count in notes.items())]
+    noted: dict[str, list[int]] = defaultdict(list)
+    for record in records:
+        for note in record["notes"]:
+            noted[note].append(record["round"])
+    return [*cautions(summary), *(f"{_when(rounds)}: {note}" for note, rounds in noted.items())]
+
+
+def _when(rounds: Sequence[int]) -> str:
+    if len(rounds) == 1:
+        return f"In round {rounds[0]}"
+    return f"In {len(rounds)} rounds, from round {rounds[0]}"
 
 
 def _class_of(role: str, settings: Record, summary: Record) -> str:

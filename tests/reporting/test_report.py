@@ -5,6 +5,7 @@ import pytest
 from fedthorn.reporting.comparison import write_csv
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
+from fedthorn.reporting.run_page import run_warnings
 from fedthorn.runs.figures import detection, overall_score
 from tests.reporting.support import comparison, made_up
 from tests.support import config, run_here
@@ -211,3 +212,12 @@ def test_detection_by_hand():
     clients = [{"client": str(at), "status": status} for at, status in enumerate(statuses)]
     found = detection([{"attackers": ["0", "1", "5"], "clients": clients}])
     assert found == {"detection_precision": pytest.approx(1 / 3), "detection_recall": 0.5}
+
+
+def test_a_note_says_in_which_rounds_it_arose(tmp_path):
+    rounds = [{}, {"notes": ["Often."]}, {"notes": ["Often.", "Once."]}]
+    folder = made_up(tmp_path, config(), rounds)
+    assert run_warnings(folder.summary(), folder.records()) == [
+        "In 2 rounds, from round 2: Often.",
+        "In round 3: Once.",
+    ]

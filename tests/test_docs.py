@@ -3,15 +3,22 @@
 import re
 import runpy
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 from flwr.app import Context, RecordDict
+from typer.testing import CliRunner
 
 import fedthorn
 from fedthorn.attacks import ATTACKS
 from fedthorn.attacks.triggers import TRIGGERS
+from fedthorn.cli.main import app
+from fedthorn.config.schema import Config, Mark
+from fedthorn.launch.plan import combinations
+from fedthorn.launch.resolve import resolve
 from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
@@ -93,3 +100,41 @@ def test_the_guides_plugins_work(tmp_path):
     )
     assert folder.summary()["attack_success"] is not None
     assert all("median" in client["reason"] for client in folder.records()[0]["clients"])
+
+
+def commands(group, path=()):
+    for name, command in group.commands.items():
+        yield (*path, name), command
+        if hasattr(command, "commands"):
+            yield from commands(command, (*path, name))
+
+
+def test_every_command_and_option_is_documented():
+    text = prose(DOCS / "commands.md")
+    for path, command in commands(typer.main.get_command(app)):
+        assert f"`fedthorn {' '.join(path)}" in text
+        options = [[*p.opts, *p.secondary_opts] for p in command.params if p.opts[0][0] == "-"]
+        assert [names for names in options if not any(name in text for name in names)] == []
+
+
+@pytest.mark.parametrize("group", [[], ["deploy"], ["detector"]], ids=str)
+def test_the_help_cuts_no_summary_short(group):
+    listed = CliRunner().invoke(app, [*group, "--help"], terminal_width=78).output
+    assert "..." not in listed.partition("Commands:")[2] != ""
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert CliRunner().invoke(app, ["--version"]).output == f"fedthorn {version}\n"
+
+
+def test_the_keys_that_may_change_on_a_resume_are_listed():
+    listed = re.search(r"meaning alone: (.*?)\.", prose(DOCS / "experiments.md"), re.DOTALL)[1]
+    assert set(re.findall("`(.*?)`", listed)) == Config.keys_marked(Mark.FREE_ON_RESUME)
+
+
+def test_the_demo_without_a_checkout_is_the_demo():
+    demo = combinations([str(ROOT / "examples/demo.toml")])
+    for page in ("install.md", "tutorial.md"):
+        typed = re.search("fedthorn compare --audit (.*)", (DOCS / page).read_text())[1]
+        assert list(map(resolve, combinations(typed.split()))) == list(map(resolve, demo))

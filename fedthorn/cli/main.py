@@ -125,7 +125,13 @@ def _set_up_process() -> None:
             signal.signal(number, signal.default_int_handler)
     # Looking for garbage among torch's objects takes a second, as it is imported and at the exit.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Triton, which torch may load, would report its uncollected objects as leaks, in 26 lines."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def main() -> None:

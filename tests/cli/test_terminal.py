@@ -1,5 +1,6 @@
 import io
 import logging
+import subprocess
 import sys
 import unicodedata
 from contextlib import redirect_stderr, redirect_stdout
@@ -78,3 +79,18 @@ def test_an_unsupported_platform_is_refused_before_anything_is_written(
     assert stop.value.code == 2
     assert advice in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_garbage_is_collected_at_the_exit_once_triton_is_loaded():
+    program = """
+import sys, types
+from fedthorn.cli.main import main
+class Leak:
+    def __del__(self, write=sys.stdout.write): write("collected")
+sys.modules["triton"] = types.ModuleType("triton")
+leak = Leak()
+leak.cycle = leak
+main()
+"""
+    done = subprocess.run([sys.executable, "-c", program, "--version"], capture_output=True)
+    assert (done.stdout.split()[-1], done.stderr) == (b"collected", b"")

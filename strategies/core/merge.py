@@ -7,21 +7,25 @@ from numpy.typing import NDArray
 
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.updates import Updates
-from fedthorn.strategies.core.validation import value_range
+from fedthorn.strategies.core.validation import THREADED_SIZE, value_range
 from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.threads import in_order
 
 CHUNK = 1 << 15  # so that the float64 sums stay in cache
 
 
 def merged_model(updates: Updates, delta: Vector) -> dict[str, NDArray[Any]]:
     """The base moved by `delta`, with its names, shapes and dtypes. Buffers take the median."""
-    model, spans = {}, updates.layout.spans
-    for name, old in updates.base.items():
+    spans = updates.layout.spans
+
+    def merged(name: str) -> NDArray[Any]:
         if name not in spans:
-            model[name] = median_array(updates, name)
-            continue
-        model[name] = keep_positive(updates, name, moved_array(old, delta[spans[name]]))
-    return model
+            return median_array(updates, name)
+        return keep_positive(updates, name, moved_array(updates.base[name], delta[spans[name]]))
+
+    names = list(updates.base)
+    arrays = in_order(merged, names) if delta.size > THREADED_SIZE else map(merged, names)
+    return dict(zip(names, arrays, strict=True))
 
 
 def copied(model: Model) -> dict[str, NDArray[Any]]:
@@ -32,7 +36,7 @@ def moved_array(old: NDArray[Any], step: Vector) -> NDArray[Any]:
     before, after, limits = old.reshape(-1), np.empty(old.size, old.dtype), value_range(old.dtype)
     for start in range(0, old.size, CHUNK):
         part = slice(start, start + CHUNK)
-        after[part] = np.clip(before[part] + step[part], *limits)
+        np.clip(before[part] + step[part], *limits, out=after[part])
     return after.reshape(old.shape)
 
 

@@ -1,6 +1,5 @@
 """The K x D matrix of client updates, without ever building it."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fedthorn.errors import InputError
 from fedthorn.strategies.core import direct
+from fedthorn.strategies.core.blocks import Reader
 from fedthorn.strategies.core.layout import Layout, Model, matches
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ranked
@@ -23,14 +23,16 @@ Indices = NDArray[np.intp]
 # Small enough for the last-level cache, and large enough that threads rarely wait for each other.
 BLOCK_VALUES = 1 << 19
 MIN_BLOCK_COLUMNS = 1056  # with a power of two, a column's values would evict each other
+# Norms between which no sum of squares leaves the range of float32.
+SAFE_NORMS = (1e-9, 1e9)
 
 
 @dataclass(frozen=True, eq=False)
 class Updates:
     """A lazy, read-only view with one row for each client: its parameters minus the base's.
 
-    Everything is computed in float64, a block of columns at a time. Sums over blocks are added
-    from left to right, so the number of cores never changes a result.
+    It is computed a block of columns at a time, in float64 unless it is `rounded`. Sums over
+    blocks are added from left to right, so the number of cores never changes a result.
     """
 
     ids: tuple[str, ...]
@@ -41,6 +43,7 @@ class Updates:
     block_columns: int | None = None
     transforms: tuple[Callable[[Matrix], Matrix], ...] = ()
     positions: Mapping[str, Indices] = field(default_factory=dict)
+    dtype: DTypeLike = np.float64
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -63,52 +66,46 @@ class Updates:
         return _summed(self._results(lambda at: work(at, self._block(at))))
 
     def _results(self, work: Callable[[slice], T]) -> Iterator[T]:
-        ranges = self._ranges()
-        scratch = 8 * len(self.models) * (2 * ranges[0].stop + len(self.models)) if ranges else 1
+        ranges, rows, each = self._ranges(), len(self.models), np.dtype(self.dtype).itemsize
+        scratch = each * rows * (2 * ranges[0].stop + rows) if ranges else 1
         return in_order(work, ranges, scratch)
 
     def _ranges(self) -> list[slice]:
-        width = self.block_columns or max(BLOCK_VALUES // len(self.models), MIN_BLOCK_COLUMNS)
+        values = BLOCK_VALUES * 8 // np.dtype(self.dtype).itemsize
+        width = self.block_columns or max(values // len(self.models), MIN_BLOCK_COLUMNS)
         size = self.size
         return [slice(start, min(start + width, size)) for start in range(0, size, width)]
 
     @cached_property
-    def _tensors(self) -> list[tuple[slice, Indices | None, list[NDArray[Any]]]]:
-        """Each parameter's columns, its sampled positions if any, and everyone's flat values."""
-        everyone = (*self.models, self.base)
-        return [
-            (span, self.positions.get(name), [model[name].reshape(1, -1) for model in everyone])
-            for name, span in self.layout.spans.items()
-        ]
+    def _reader(self) -> Reader:
+        return Reader((*self.models, self.base), self.layout, self.positions)
 
     def _block(self, columns: slice) -> Matrix:
-        return self._transformed(self._read(columns)[:-1])
+        return self._read(columns)[0]
 
-    def _read(self, columns: slice) -> Matrix:
-        """The updates in these columns, and the base as the last row."""
-        rows = self._gather(columns, np.float64)
-        rows[:-1] -= rows[-1]
-        return rows
-
-    def _gather(self, columns: slice, dtype: DTypeLike) -> NDArray[Any]:
-        """The models' own values in these columns, and the base as the last row."""
-        rows = np.empty((len(self.models) + 1, columns.stop - columns.start), dtype)
-        at = columns.start
-        while at < columns.stop:
-            index = bisect_right(self._tensors, at, key=lambda tensor: tensor[0].stop)
-            span, positions, sources = self._tensors[index]
-            until = min(columns.stop, span.stop)
-            part = slice(at - span.start, until - span.start)
-            chosen = part if positions is None else positions[part]
-            target = rows[:, at - columns.start : until - columns.start]
-            np.concatenate([source[:, chosen] for source in sources], out=target)
-            at = until
-        return rows
-
-    def _transformed(self, block: Matrix) -> Matrix:
-        for transform in self.transforms:
+    def _read(self, columns: slice) -> tuple[Matrix, Matrix]:
+        """The block, and the rows from which it was made. Their last is the base."""
+        later, factors = self.transforms, None
+        if later and isinstance(later[0], Scaling):  # which costs nothing while reading
+            later, factors = later[1:], later[0].factors
+        rows = self._reader.updates(columns, self.dtype, factors)
+        block = rows[:-1]
+        for transform in later:
             block = transform(block)
-        return block
+        return block, rows
+
+    def rounded(self) -> Self:
+        """With blocks in float32, which is twice as fast, where that is safe and worth it.
+
+        That takes a large round of float32 models of a sane size. Scale no row beyond that size.
+        """
+        if not self._direct():
+            return self
+        with np.errstate(over="ignore"):
+            base = sum(float(np.vdot(own[-1], own[-1])) for _, own in self._direct()) ** 0.5
+        norms = np.append(self.norms, base)
+        is_safe = (norms == 0) | (norms == norms.clip(*SAFE_NORMS))
+        return replace(self, dtype=np.float32) if is_safe.all() else self
 
     def layers(self, *patterns: str) -> Self:
         """Only the parameters whose names match one of these glob patterns."""
@@ -166,11 +163,10 @@ class Updates:
         """All inner products between updates. `with_base` adds the base as the last row."""
 
         def products(columns: slice) -> Matrix:
-            rows = self._read(columns)
-            if self.transforms:
-                rows = np.vstack([self._transformed(rows[:-1]), rows[-1]])
-            rows = rows if with_base else rows[:-1]
-            return rows @ rows.T
+            block, rows = self._read(columns)
+            if with_base:
+                block = np.vstack([block, rows[-1]]) if self.transforms else rows
+            return block @ block.T
 
         return _summed(self._results(products)) if self.size else np.zeros((len(self),) * 2)
 
@@ -196,20 +192,7 @@ class Updates:
 
     def _direct(self) -> direct.Tensors:
         """Nothing, unless the replies can be read as they are, and are large enough for it."""
-        is_large = len(self) * self.size >= direct.WORTHWHILE_VALUES
-        if self.positions or not (is_large and self._is_plain_float32):
-            return []
-        everyone = (*self.models, self.base)
-        return [
-            (span, [model[name].ravel() for model in everyone])
-            for name, span in self.layout.spans.items()
-        ]
-
-    @property
-    def _is_plain_float32(self) -> bool:
-        names, everyone = self.layout.parameters, (*self.models, self.base)
-        dtypes = (model[name].dtype for model in everyone for name in names)
-        return not self.transforms and set(dtypes) == {np.dtype(np.float32)}
+        return self._reader.tensors if self._reader.is_direct and not self.transforms else []
 
     def dot(self, vector: Vector) -> Vector:
         """Each update's inner product with a vector of length D."""
@@ -235,13 +218,13 @@ class Updates:
     def trimmed_mean(self, cut: int) -> Vector:
         """Each column's mean, without its `cut` lowest and highest values."""
         middle = range(cut, len(self) - cut)
-        if not self._is_plain_float32:
+        if self.transforms or not self._reader.is_float32:
             return self.reduce(lambda block: ranked(block, middle).mean(axis=0), parallel=True)
         result = np.empty(self.size)
 
         # float32 sorts twice as fast, and the base can be subtracted later: it changes no order.
         def store(columns: slice) -> None:
-            rows = self._gather(columns, np.float32)
+            rows = self._reader.values(columns, np.float32)
             result[columns] = np.subtract(ranked(rows[:-1], middle), rows[-1], dtype=float).mean(0)
 
         list(self._results(store))

@@ -53,7 +53,7 @@ class FedDLAD:
     outliers: Literal["flip", "zero", "median"] = "flip"
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:
-        n = len(updates)
+        n, updates = len(updates), updates.rounded()
         gram = updates.moved().gram(with_base=True)
         norms = np.sqrt(np.diag(gram)[:-1])
         scores = outlier_factors(weight_distances(gram)[:-1, :-1])
@@ -96,27 +96,28 @@ class _Treated:
 
     def __init__(self, options: FedDLAD, updates: Updates, factors: Vector) -> None:
         self.options, self.updates, self.factors = options, updates, factors
-        self.low, self.high = np.empty(updates.size), np.empty(updates.size)
+        self.low, self.high = (np.empty(updates.size, updates.dtype) for _ in range(2))
 
     def cosines_to_mean(self, shares: Vector) -> Vector:
         def sums(columns: slice, block: Matrix) -> Matrix:
             if self.options.iqr:
                 self.low[columns], self.high[columns] = fence(block, self.options.mu)
             block = self._treat(columns, block)
-            return np.stack([block @ (shares @ block), np.vecdot(block, block)])
+            return np.stack([block @ (shares.astype(block.dtype) @ block), np.vecdot(block, block)])
 
         dots, squares = self.updates.scaled(self.factors).total(sums)
         return ratio(dots, np.sqrt(squares * max(shares @ dots, 0)))
 
     def combine(self, weights: Vector) -> Vector:
-        """The weighted sum. It is written over the fence, so this comes last."""
         rows = np.flatnonzero((weights > 0) | (self.options.outliers == "median"))
+        # In float64 it is written over the fence, so this comes last.
+        result = self.low if self.low.dtype == float else np.empty(self.updates.size)
 
         def store(columns: slice, block: Matrix) -> None:
-            self.low[columns] = weights[rows] @ self._treat(columns, block)
+            result[columns] = weights[rows].astype(block.dtype) @ self._treat(columns, block)
 
         self.updates.take(rows).scaled(self.factors[rows]).each(store)
-        return self.low
+        return result
 
     def _treat(self, columns: slice, block: Matrix) -> Matrix:
         if not self.options.iqr:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import carray, njit, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -71,7 +71,7 @@ def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
 @njit(nogil=True)
 def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
     """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
-    found = np.empty(extra.shape)
+    found = np.empty_like(extra)
     for row in range(extra.shape[0]):
         for column in range(extra.shape[1]):
             value, middle = extra[row, column], near[1, column]
@@ -82,12 +82,46 @@ def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
 
 
 @njit(nogil=True)
-def flip(block: Matrix, low: Vector, high: Vector) -> None:
-    for row in range(block.shape[0]):
-        for column in range(block.shape[1]):
-            value = block[row, column]
-            is_outside = (value < low[column]) | (value > high[column])
-            block[row, column] = value * (-1.0 if is_outside else 1.0)
+def scale_by_side(block: Matrix, low: Vector, high: Vector, factors: Vector) -> None:
+    """Multiply the values inside a fence by the first factor, and the others by the second.
+
+    With constants for these, LLVM would use masked stores, which take four times as long.
+    """
+    inside, outside = factors[0], factors[1]
+    for row in range(len(block)):
+        values = block[row]
+        for at in range(len(values)):
+            value = values[at]
+            values[at] = value * (outside if (value < low[at]) | (value > high[at]) else inside)
+
+
+@intrinsic
+def _float32_at(typing: Any, address: Any) -> Any:
+    pointer = types.CPointer(types.float32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(address), generate
+
+
+@njit(nogil=True)
+def read_updates(
+    addresses: Indices, start: int, stop: int, factors: Vector, rows: Matrix, first: int
+) -> None:
+    """Fill `rows` from column `first` on. The base is the last array, and stays as it is.
+
+    Addresses let one call read everyone's arrays. A tuple would be compiled for each length.
+    """
+    base = rows[len(factors), first:]
+    own = carray(_float32_at(addresses[-1]), stop)[start:]
+    for at in range(len(own)):
+        base[at] = own[at]
+    for row in range(len(factors)):
+        own = carray(_float32_at(addresses[row]), stop)[start:]
+        target, factor = rows[row, first:], factors[row]
+        for at in range(len(own)):
+            target[at] = (own[at] - base[at]) * factor
 
 
 @njit(nogil=True, fastmath={"reassoc"})  # so that the sum can be taken in several lanes

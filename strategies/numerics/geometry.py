@@ -103,7 +103,7 @@ def quantiles_with(block: Matrix, extra: Matrix, *levels: float) -> list[Matrix]
     known = sorted({rank for ranks in near for rank in ranks if 0 <= rank < len(block)})
     rows, beyond = (
         dict(zip(known, ranked(block, known), strict=True)),
-        np.full(block.shape[1], np.inf),
+        np.full(block.shape[1], np.inf, block.dtype),
     )
     return [
         quantile_with(
@@ -134,7 +134,7 @@ def flipped(block: Matrix, low: Vector, high: Vector) -> Matrix:
     if block.size < COMPILED_VALUES:
         # A product is several times faster than a choice, whose branches cannot be predicted.
         return np.multiply(block, 1 - 2 * outside(block, low, high).view(np.int8), out=block)
-    from fedthorn.strategies.numerics.compiled import flip
+    from fedthorn.strategies.numerics.compiled import scale_by_side
 
-    flip(block, low, high)
+    scale_by_side(block, low, high, np.array([1, -1], block.dtype))
     return block

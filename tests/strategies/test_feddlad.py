@@ -6,6 +6,7 @@ from pyod.models.cof import COF
 from scipy.spatial.distance import cdist
 
 from fedthorn import aggregate
+from fedthorn.strategies.core import direct
 from fedthorn.strategies.defenses.feddlad import outlier_factors
 from tests.support import ROOT
 
@@ -15,7 +16,9 @@ def rows(outcome, status):
 
 
 @pytest.mark.parametrize("name", ["backdoor", "clean", "first_round", "scaled"])
-def test_matches_the_authors_program(name):
+@pytest.mark.parametrize("large_from", [direct.WORTHWHILE_VALUES, 1])
+def test_matches_the_authors_program(name, large_from, monkeypatch):
+    monkeypatch.setattr(direct, "WORTHWHILE_VALUES", large_from)
     case = np.load(ROOT / f"tests/data/feddlad-cases/{name}.npz")
     outcome = aggregate(
         "feddlad", {"w": case["base"]}, [{"w": m} for m in case["models"]], case["counts"]

@@ -31,8 +31,9 @@ def flipped_sum(
     """The updates, each times its coefficient in `by`. The `spared` ones are not flipped."""
 
     def combine(block: Matrix) -> Vector:
-        whole = by[spared] @ block[spared]
-        return whole + (by * ~spared) @ flipped(block, *fence(block, mu))
+        weights = by.astype(block.dtype)
+        whole = weights[spared] @ block[spared]
+        return whole + (weights * ~spared) @ flipped(block, *fence(block, mu))
 
     step = unit.reduce(combine, parallel=True)
     layers = Layer.all_in(unit.layout)

@@ -1,5 +1,6 @@
 """How each update departs from its peers', coordinate by coordinate."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ def measures(updates: Updates, peers: Mask) -> Measures:
     Updates are scaled to norm 1. Residuals are taken from the median of `peers`, in their IQRs.
     """
     # A tenth of a unit update's typical value, for coordinates that nearly nobody moves.
-    floor = 0.1 / np.sqrt(updates.size)
+    floor = 0.1 / math.sqrt(updates.size)
 
     def sums_of(rows: Matrix, q1: Matrix, median: Matrix, q3: Matrix) -> Matrix:
         along, length = np.vecdot(rows, median), np.vecdot(median, median)
@@ -35,8 +36,9 @@ def measures(updates: Updates, peers: Mask) -> Measures:
         rows *= 1 / (q3 - q1 + floor)
         squares = np.square(rows, out=rows)
         peak = squares.max(axis=1)
-        np.minimum(squares, CLAMP**2, out=squares)
-        moments = squares.sum(axis=1), np.vecdot(squares, squares)
+        ones = np.ones_like(squares[0])  # NumPy is several times faster with these than without
+        np.minimum(squares, CLAMP**2 * ones, out=squares)
+        moments = np.vecdot(squares, ones), np.vecdot(squares, squares)
         return np.stack(np.broadcast_arrays(peak, *moments, along, length))
 
     def sums(_: slice, block: Matrix) -> Matrix:
@@ -50,8 +52,8 @@ def measures(updates: Updates, peers: Mask) -> Measures:
         return np.hstack([sums_of(inside, *shared), sums_of(outside, *own)])
 
     order = sorted(range(len(updates)), key=lambda row: (not peers[row], updates.ids[row]))
-    unit = updates.take(order).scaled(ratio(1, updates.norms[order]))
-    by_block = np.array(unit.each(sums))[:, :, np.argsort(order)]
+    unit = updates.take(order).rounded().scaled(ratio(1, updates.norms[order]))
+    by_block = np.array(unit.each(sums), float)[:, :, np.argsort(order)]
     peak, (_, second, fourth, along, length) = by_block[:, 0].max(axis=0), by_block.sum(axis=0)
     # Residuals that are mere rounding count as none.
     kurtosis = ratio(unit.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1)

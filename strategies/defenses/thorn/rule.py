@@ -95,7 +95,8 @@ class Thorn:
         lengths, shares = np.minimum(norms, bound * allowances), updates.shares(kept)
         for row in kept[lengths[kept] < norms[kept]]:
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
-        unit, by = updates.take(kept).scaled(ratio(1, norms[kept])), (shares * lengths)[kept]
+        unit = updates.take(kept).rounded().scaled(ratio(1, norms[kept]))
+        by = (shares * lengths)[kept]
         flips, spared = suits(updates.counts), odd.excused[kept]
         if self.mu is None or (self.mu == "auto" and not flips):
             step = unit.combine(by)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Layout, Model
+from fedthorn.strategies.numerics.threads import in_order
 from fedthorn.tasks import weights
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
@@ -21,6 +22,7 @@ from fedthorn.tasks.examples import Examples, Rows, Shape
 from fedthorn.tasks.init import weights_file
 from fedthorn.tasks.network import Network
 from fedthorn.tasks.randomness import forked_rng, seed_rng, seeded_everywhere
+from fedthorn.tasks.torch_threads import one_torch_thread
 
 
 @dataclass(frozen=True)
@@ -126,22 +128,38 @@ class Learner:
         self.model.zero_grad()
         return float(total) / steps
 
-    @torch.no_grad()  # what a module keeps from inference mode could not be trained with later
     def logits(self, data: Examples) -> NDArray[np.float32]:
-        self.model.eval()
-        return torch.cat(list(map(self.network.logits, self.batches(data)))).float().cpu().numpy()
+        return self._predicted(lambda inputs, _: self.network.logits(inputs), data)
 
-    @torch.no_grad()
     def credit(self, data: Examples) -> NDArray[np.float32]:
-        self.model.eval()
-        labels = torch.tensor(data.labels, device=self.device).split(self.network.prediction_batch)
-        return torch.cat(list(map(self.network.credit, self.batches(data), labels))).cpu().numpy()
+        return self._predicted(self.network.credit, data)
 
     def batches(self, data: Examples) -> Iterator[Tensor]:
         """The inputs in order, each batch read when it is needed."""
+        return (torch.tensor(data.inputs[rows], device=self.device) for rows in self._cuts(data))
+
+    def _cuts(self, data: Examples) -> list[slice]:
         size = self.network.prediction_batch
-        for start in range(0, max(1, len(data)), size):
-            yield torch.tensor(data.inputs[start : start + size], device=self.device)
+        return [slice(start, start + size) for start in range(0, max(1, len(data)), size)]
+
+    def _predicted(
+        self, work: Callable[[Tensor, Tensor], Tensor], data: Examples
+    ) -> NDArray[np.float32]:
+        """A batch for each core is faster than all cores for each batch, where it is allowed."""
+
+        @torch.no_grad()  # what a module keeps from inference mode could not be trained with later
+        def of_batch(rows: slice) -> Tensor:
+            parts = (data.inputs[rows], data.labels[rows])
+            return work(*(torch.tensor(part, device=self.device) for part in parts))
+
+        self.model.eval()
+        cuts, is_held = self._cuts(data), isinstance(data.inputs, np.ndarray)
+        if self.network.is_thread_safe and self.device.type == "cpu" and is_held:
+            with one_torch_thread() as allowed:
+                found = list(in_order(of_batch, cuts) if allowed > 1 else map(of_batch, cuts))
+        else:
+            found = list(map(of_batch, cuts))
+        return torch.cat(found).float().cpu().numpy()
 
     def _apply_init(self, unsent: Collection[str]) -> list[str]:
         path, optional = weights_file(self.config.init), {*unsent, *self.network.added}

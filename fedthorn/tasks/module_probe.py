@@ -18,6 +18,7 @@ from fedthorn.strategies.core.layout import Model
 from fedthorn.tasks.examples import Examples, Rows
 from fedthorn.tasks.layer_rows import is_readable, is_transposed, rows_of
 from fedthorn.tasks.learner import Learner
+from fedthorn.tasks.torch_threads import one_torch_thread
 
 MAX_EXAMPLES = 2000
 ROWS_PER_LAYER = 2000
@@ -137,16 +138,14 @@ class ModuleProbe:
         """Put these arrays in the module for a while. Yields each one's name by its tensor's id."""
         tensors = self._tensors_for(model)
         own = {id(tensor): (tensor, tensor.detach().clone()) for tensor in tensors.values()}
-        modes, threads = {m: m.training for m in self.module.modules()}, torch.get_num_threads()
+        modes = {module: module.training for module in self.module.modules()}
         try:
-            torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
             self.module.eval()
-            with torch.no_grad():
+            with one_torch_thread(), torch.no_grad():
                 for name, tensor in tensors.items():
                     tensor.copy_(torch.tensor(model[name]))
                 yield {id(tensor): name for name, tensor in tensors.items()}
         finally:
-            torch.set_num_threads(threads)
             for module, mode in modes.items():
                 module.training = mode
             for tensor, values in own.values():

@@ -20,6 +20,8 @@ class Network(ABC):
     added: frozenset[str] = frozenset()
     # False for a language model. Its logits are over tokens, and `credit` measures it.
     classifies = True
+    # Whether several threads may predict with it at once. A user's module may keep anything.
+    is_thread_safe = False
 
     @abstractmethod
     def logits(self, inputs: Tensor) -> Tensor:

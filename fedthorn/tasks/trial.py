@@ -1,20 +1,19 @@
 """A real training step before a run starts, so that a model that cannot train says why."""
 
 import numpy as np
-import torch
 
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, cause
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.examples import Examples, Shape
 from fedthorn.tasks.learner import learner_for
+from fedthorn.tasks.torch_threads import one_torch_thread
 
 
 def try_training(config: Config, shape: Shape, classes: int) -> None:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # a pool of threads would not survive if this process is forked
     try:
-        _step(config, shape, classes)
+        with one_torch_thread():  # a pool of threads would not survive if this process is forked
+            _step(config, shape, classes)
     except InputError:
         raise
     except Exception as error:  # a model may raise anything
@@ -22,8 +21,6 @@ def try_training(config: Config, shape: Shape, classes: int) -> None:
             f"The model '{config.model}' cannot train on {task_of(config).name} of shape {shape}: "
             f"{cause(error)} {task_of(config).size_advice}"
         ) from error
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _step(config: Config, shape: Shape, classes: int) -> None:

@@ -39,6 +39,7 @@ class ImageClassifier(Network):
         try:
             if name in NETWORKS:
                 self.module = NETWORKS[name](shape, classes).to(memory_format=torch.channels_last)
+                self.is_thread_safe = True
             elif (outputs := self._find_feed(self._build(config, classes), images)) != (2, classes):
                 raise InputError(
                     f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedthorn.tasks.examples import Shape
 
@@ -45,6 +45,15 @@ def resnet18(input_shape: Shape, classes: int) -> nn.Module:
     return model
 
 
+class _Flatten(nn.Flatten):
+    """Gives its gradient the channels-last order of the layers below. Mixed orders are slow."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and input.requires_grad:
+            input.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+        return super().forward(input)
+
+
 def _network(
     input_shape: Shape,
     plan: Sequence[int],
@@ -66,7 +75,7 @@ def _network(
         layers[f"norm{number}"] = nn.BatchNorm2d(out)
         layers[f"relu{number}"] = nn.ReLU(inplace=True)
         channels = out
-    layers["flatten"] = nn.Flatten()
+    layers["flatten"] = _Flatten()
     with torch.no_grad():
         width = nn.Sequential(layers).eval()(torch.zeros(1, *input_shape)).shape[1]
     for number, out in enumerate(widths[:-1], 1):

@@ -1,9 +1,11 @@
 """Why the quartiles come from Numba: each way of finding them, in a new process on one core."""
 
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -69,7 +71,13 @@ WAYS = {
 
 def measure() -> None:
     command = [sys.executable, "-m", "benchmarks.speed.sorting"]
-    rows = ([way, *subprocess.check_output([*command, way], text=True).split()] for way in WAYS)
+    with TemporaryDirectory() as cache:
+        variables = os.environ | {"NUMBA_CACHE_DIR": cache}
+        rows = [
+            [way, *subprocess.check_output([*command, way], text=True, env=variables).split()]
+            for way in [*WAYS, "Numba, network"]
+        ]
+    rows[-1][0] += ", compiled before"
     print_table(["Quartiles of 25 x 2M", "Import and compile, ms", "One pass, ms"], rows)
 
 

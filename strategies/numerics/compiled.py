@@ -1,9 +1,12 @@
 """The loops that NumPy cannot make fast. They give what NumPy would, up to the order of sums.
 
-Importing this module and compiling it takes about a second. docs/speed.md compares the choices.
+Compiling takes two seconds, so Numba keeps the machine code beside the bytecode, or else in the
+user's cache. docs/speed.md compares the choices.
 """
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
@@ -15,9 +18,20 @@ from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.sorting_network import exchanges
 
 Indices = NDArray[np.uintp]
+Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # Columns that are sorted together. Their values then stay in the first-level cache.
 LANES = 32
+
+
+def _compiled(**options: Any) -> Callable[[Loop], Loop]:
+    def decorate(loop: Loop) -> Loop:
+        dispatcher: Any = njit(loop, nogil=True, **options)
+        with suppress(RuntimeError):  # a read-only container has nowhere to keep it
+            dispatcher.enable_caching()
+        return cast(Loop, dispatcher)
+
+    return decorate
 
 
 def ranked_by_network(block: Matrix, ranks: tuple[int, ...]) -> Matrix:
@@ -50,7 +64,7 @@ def _exchange(typing: Any, tile: Any, low: Any, high: Any) -> Any:
     return types.void(tile, low, high), generate
 
 
-@njit(nogil=True)
+@_compiled()
 def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
     rows, columns = block.shape
     tile = np.zeros((rows, LANES), block.dtype)
@@ -68,7 +82,7 @@ def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
                 found[row, first + lane] = tile[rank, lane]
 
 
-@njit(nogil=True)
+@_compiled()
 def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
     """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
     found = np.empty_like(extra)
@@ -81,7 +95,7 @@ def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
     return found
 
 
-@njit(nogil=True)
+@_compiled()
 def scale_by_side(block: Matrix, low: Vector, high: Vector, factors: Vector) -> None:
     """Multiply the values inside a fence by the first factor, and the others by the second.
 
@@ -105,7 +119,7 @@ def _float32_at(typing: Any, address: Any) -> Any:
     return pointer(address), generate
 
 
-@njit(nogil=True)
+@_compiled()
 def read_updates(
     addresses: Indices, start: int, stop: int, factors: Vector, rows: Matrix, first: int
 ) -> None:
@@ -124,7 +138,7 @@ def read_updates(
             target[at] = (own[at] - base[at]) * factor
 
 
-@njit(nogil=True, fastmath={"reassoc"})  # so that the sum can be taken in several lanes
+@_compiled(fastmath={"reassoc"})  # so that the sum can be taken in several lanes
 def squared_distance(values: NDArray[np.float32], origin: NDArray[Any]) -> float:
     total = 0.0
     for at in range(len(values)):
@@ -132,7 +146,7 @@ def squared_distance(values: NDArray[np.float32], origin: NDArray[Any]) -> float
     return total
 
 
-@njit(nogil=True)
+@_compiled()
 def add_update(
     total: Vector, weight: float, values: NDArray[np.float32], base: NDArray[np.float32]
 ) -> None:

@@ -6,7 +6,16 @@ Run it on an idle Linux machine with 20 GB of free memory. Each part prints Mark
 import argparse
 from pathlib import Path
 
-from benchmarks.speed import aggregation, deployed, memory, release, rivals, sorting, whole_runs
+from benchmarks.speed import (
+    aggregation,
+    deployed,
+    memory,
+    reference,
+    release,
+    rivals,
+    sorting,
+    whole_runs,
+)
 from fedthorn.strategies.numerics.threads import cores
 
 
@@ -17,7 +26,9 @@ def main() -> None:
         "rivals": lambda: rivals.measure(options.only),
         "sorting": sorting.measure,
         "release": release.measure,
-        "round": lambda: whole_runs.round_time(options.data_dir),
+        "round": lambda: reference.round_time(options.data_dir),
+        "colluding": lambda: reference.colluding(options.data_dir),
+        "reference": lambda: reference.whole_command(options.data_dir),
         "clients": lambda: memory.measure(options.ways, options.rounds),
         "deployed": deployed.measure,
         "start": whole_runs.start_up,

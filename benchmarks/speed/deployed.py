@@ -1,16 +1,14 @@
 """A deployed round with five sites on digits, beside Flower's own programs with their defaults."""
 
 import re
-import shutil
 import tempfile
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-import tomli_w
-
 from benchmarks.speed.measuring import print_table
-from fedthorn.launch.processes import free_port, kept, program, scratch_folder
+from benchmarks.speed.stock_flower import flwr_run
+from fedthorn.launch.processes import free_port, kept, program
 from fedthorn.runs.folder import RunFolder
 
 SITES, ROUNDS = 5, 3
@@ -76,26 +74,8 @@ def _stock() -> tuple[list[float], float]:
         for number in range(SITES):
             own = [f"--port={free_port()}", f"--node-config=partition-id={number}"]
             start("flower-supernode", f"--superlink={address}", *own)
-        home = scratch_folder()
-        command = [program("flwr"), "run", _write_stock_app(home, address), "own", "--stream"]
-        with tempfile.TemporaryFile() as file, kept(command, home, output=file) as run:
-            run.process.wait()
-            file.seek(0)
-            output = file.read().decode()
+        output = flwr_run(address, ["stock_app"], {"rounds": ROUNDS})
         ends = re.findall(r"round ended at (\S+) with accuracy (\S+)", output)
         assert len(ends) == ROUNDS + 1, output
         assert output.count(f"Received {SITES} results and 0 failures") == ROUNDS, output
         return [float(b[0]) - float(a[0]) for a, b in pairwise(ends)], float(ends[-1][1])
-
-
-def _write_stock_app(home: Path, address: str) -> Path:
-    links = {"default": "own", "own": {"address": address, "insecure": True}}
-    (home / "config.toml").write_text(tomli_w.dumps({"superlink": links}))
-    (app := home / "app").mkdir()
-    shutil.copy(Path(__file__).with_name("stock_app.py"), app)
-    components = {"serverapp": "stock_app:server", "clientapp": "stock_app:client"}
-    settings = {"publisher": "stock", "components": components, "config": {"rounds": ROUNDS}}
-    project = {"name": "stock", "version": "1.0.0", "dependencies": []}
-    pyproject = {"project": project, "tool": {"flwr": {"app": settings}}}
-    (app / "pyproject.toml").write_text(tomli_w.dumps(pyproject))
-    return app

@@ -1,54 +1,52 @@
-"""The training and evaluation of a run's rounds, with no Flower, validation or records."""
+"""The training and evaluation of a run's rounds, with no Flower, defense or records."""
 
 import multiprocessing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import starmap
-from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
+from benchmarks.speed import plain_training
 from benchmarks.speed.measuring import seconds
-from fedthorn.config.schema import Config
 from fedthorn.strategies.core.layout import Model
-from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.threads import cores
-from fedthorn.tasks.data import prepare
-from fedthorn.tasks.learner import make_learner, steps_per_epoch
 
-Starmap = Callable[[Callable[..., Model], Iterable[Any]], Iterable[Model]]
+Trained = tuple[Model, int]
+Starmap = Callable[[Callable[..., Trained], Iterable[Any]], Iterable[Trained]]
+Schedule = Sequence[Sequence[int]]
 
 
-def round_times(config: Config) -> dict[str, float]:
-    """The median round, for both ways of using every core."""
+def round_times(folder: str, schedule: Schedule) -> dict[str, list[float]]:
+    """For both ways of using every core. `schedule` has each round's clients."""
     with multiprocessing.get_context("spawn").Pool(cores(), torch.set_num_threads, (1,)) as pool:
-        in_processes = _median_round(config, partial(pool.starmap, chunksize=1))
-    return {"a process": in_processes, "a thread": _median_round(config, starmap)}
+        in_processes = _rounds(folder, schedule, partial(pool.starmap, chunksize=1))
+    return {"a process": in_processes, "a thread": _rounds(folder, schedule, starmap)}
 
 
-def _train(config: Config, model: Model, client: int) -> Model:
-    data = prepare(config)
-    learner, share = make_learner(config, data), data.share(client)
-    learner.load(model)
-    learner.train(share, 0, config.local_epochs * steps_per_epoch(len(share), config.batch_size))
-    return learner.arrays()
+def _train(folder: str, client: int, model: Model) -> Trained:
+    """Arrays travel between processes faster than tensors do."""
+    state, count = plain_training.train(folder, client, _tensors(model))
+    return _arrays(state), count
 
 
-def _median_round(config: Config, run_all: Starmap) -> float:
-    data = prepare(config)
-    learner = make_learner(config, data)
-    model = dict(learner.initial)
+def _rounds(folder: str, schedule: Schedule, run_all: Starmap) -> list[float]:
+    model = _arrays(plain_training.model().state_dict())
 
-    def one_round(number: int) -> None:
-        clients = sampled(data.active, config.sampled_of(config.clients), config.seed, number)
-        trained = list(run_all(_train, [(config, model, client) for client in clients]))
-        counts = [len(data.shares[client]) for client in clients]
+    def one_round(clients: Sequence[int]) -> None:
+        trained, counts = zip(*run_all(_train, [(folder, c, model) for c in clients]), strict=True)
         for name in model:
             model[name] = np.average([own[name] for own in trained], axis=0, weights=counts)
-        learner.load(model)
-        learner.logits(data.test)
+        plain_training.accuracy(folder, _tensors(model))
 
-    times = [seconds(partial(one_round, number + 1)) for number in range(config.rounds)]
-    return median(times[2:])
+    return [seconds(partial(one_round, clients)) for clients in schedule]
+
+
+def _arrays(state: plain_training.State) -> dict[str, Any]:
+    return {name: value.numpy().copy() for name, value in state.items()}
+
+
+def _tensors(model: Model) -> plain_training.State:
+    return {name: torch.as_tensor(array) for name, array in model.items()}

@@ -1,4 +1,4 @@
-"""What a researcher waits for: rounds and start-up."""
+"""What a researcher waits for: start-up, and whole commands on each engine."""
 
 import os
 import subprocess
@@ -9,29 +9,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from benchmarks.speed.measuring import print_table, seconds
-from fedthorn.runs.folder import RunFolder
 
 FEDTHORN = [sys.executable, "-m", "fedthorn"]
 ROOT = Path(__file__).parents[2]
-REFERENCE = ROOT / "examples/reference.toml"
-
-
-def _reference_run(data_dir: Path | None, out: str, *settings: str) -> list[str]:
-    data = [f"data-dir={data_dir}"] if data_dir else []
-    return [*FEDTHORN, "run", str(REFERENCE), *data, "seed=3", *settings, "--out", out]
-
-
-def round_time(data_dir: Path | None) -> None:
-    from benchmarks.speed.plain_loop import round_times
-
-    with TemporaryDirectory() as out:
-        subprocess.run(_reference_run(data_dir, out, "rounds=12"), check=True, capture_output=True)
-        folder = RunFolder(Path(out))
-        ours = median(record["seconds"] for record in folder.records()[2:])
-        plain = round_times(folder.config())
-    rows = [[f"Plain PyTorch, {way} for each core", f"{t:.2f}"] for way, t in plain.items()]
-    ratio = ours / min(plain.values())
-    print_table(["A round", "Seconds"], [*rows, ["fedthorn", f"{ours:.2f} ({ratio:.2f} x)"]])
 
 
 def start_up() -> None:

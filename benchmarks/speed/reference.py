@@ -1,0 +1,142 @@
+"""The reference setting: a round, a round under attack, and the whole command."""
+
+import re
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.speed.measuring import print_table
+from benchmarks.speed.stock_flower import flwr_run
+from benchmarks.speed.whole_runs import FEDTHORN, ROOT
+from fedthorn.config.schema import Config
+from fedthorn.launch.processes import free_port, kept, program
+from fedthorn.runs.folder import RunFolder
+from fedthorn.strategies.numerics.sampling import sampled
+
+ROUNDS, WARM_UP, REPEATS = 12, 2, 3
+COLLUDING = ("mimic", "fence", "spanned", "alie", "ipm", "min-max", "fang")
+
+
+class Run(NamedTuple):
+    """`rounds` are the times from one round's record to the next, so they leave nothing out."""
+
+    seconds: float
+    rounds: list[float]
+    config: Config
+    accuracy: float
+
+
+def round_time(data_dir: Path | None) -> None:
+    """The ways take turns, so that noise hits them alike."""
+    from benchmarks.speed.plain_loop import round_times
+
+    times: dict[str, list[float]] = {}
+    for _ in range(REPEATS):
+        run = _ours(data_dir, f"rounds={ROUNDS}")
+        config = run.config
+        count = config.sampled_of(config.clients)
+        schedule = [
+            sampled(range(config.clients), count, config.seed, n + 1) for n in range(ROUNDS)
+        ]
+        with _examples(config) as folder:
+            plain = round_times(folder, schedule)
+        ways = {f"Plain PyTorch, {way} for each core": own for way, own in plain.items()}
+        for way, rounds in {**ways, "fedthorn with `thorn`": run.rounds}.items():
+            times.setdefault(way, []).append(fmean(rounds[WARM_UP:]))
+    *plain_times, _ = times.values()
+    best = np.min(plain_times, axis=0)
+    print_table(
+        ["A round", "Seconds", "Ratio in each repeat"],
+        (
+            [way, f"{median(own):.2f}", ", ".join(f"{ratio:.2f}" for ratio in own / best)]
+            for way, own in times.items()
+        ),
+    )
+
+
+def colluding(data_dir: Path | None) -> None:
+    """`cba` runs before and after, so that a drift in the machine's speed shows."""
+    attacks = ["cba", *COLLUDING, "cba"]
+    runs = [_ours(data_dir, f"rounds={ROUNDS}", f"attack={attack}") for attack in attacks]
+    times = [fmean(run.rounds[WARM_UP:]) for run in runs]
+    usual = (times[0] + times[-1]) / 2
+    print_table(
+        ["Attack", *(f"`{attack}`" for attack in attacks)],
+        [
+            ["Seconds a round", *(f"{own:.2f}" for own in times)],
+            ["Ratio", *(f"{own / usual:.2f}" for own in times)],
+        ],
+    )
+
+
+def whole_command(data_dir: Path | None) -> None:
+    run = _ours(data_dir)
+    with _examples(run.config) as folder:
+        rows = {
+            "Flower with FedAvg, and its default of two cores for a client": _stock(run, folder),
+            "The same with one core for a client": _stock(
+                run, folder, "client-resources-num-cpus=1"
+            ),
+        }
+    best = min(seconds for seconds, _ in rows.values())
+    rows["`fedthorn run` with `thorn`"] = run.seconds, run.accuracy
+    print_table(
+        ["From the command to its end", "Seconds", "Ratio", "Accuracy"],
+        ([way, f"{s:.0f}", f"{s / best:.2f}", f"{a:.3f}"] for way, (s, a) in rows.items()),
+    )
+
+
+def _ours(data_dir: Path | None, *settings: str) -> Run:
+    data = [f"data-dir={data_dir}"] if data_dir else []
+    command = [*FEDTHORN, "run", str(ROOT / "examples/reference.toml"), *data, "seed=3", *settings]
+    with TemporaryDirectory() as out:
+        ends, log, size = [time.monotonic()], Path(out, "rounds.jsonl"), 0
+        with subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                if log.exists() and size < (size := log.stat().st_size):
+                    ends += [time.monotonic()] * (log.read_text().count("\n") + 1 - len(ends))
+                time.sleep(0.02)
+        seconds, folder = time.monotonic() - ends[0], RunFolder(Path(out))
+        assert process.returncode == 0
+        assert Path(out, "report.html").exists()
+        rounds = [after - before for before, after in pairwise(ends)]
+        return Run(seconds, rounds, folder.config(), folder.records()[-1]["accuracy"])
+
+
+@contextmanager
+def _examples(config: Config) -> Iterator[str]:
+    """A folder with each client's examples and the test set, which the peers get ready-made."""
+    from fedthorn.tasks.data import prepare
+
+    data = prepare(config)
+    parts = {**{client: data.share(client) for client in range(config.clients)}, "test": data.test}
+    with TemporaryDirectory() as folder:
+        for name, part in parts.items():
+            np.savez(Path(folder, f"{name}.npz"), inputs=part.inputs, labels=part.labels)
+        yield folder
+
+
+def _stock(like: Run, folder: str, *federation: str) -> tuple[float, float]:
+    """With a SuperLink of its own, as the first `flwr run` starts one."""
+    clients, rounds, port = like.config.clients, like.config.rounds, free_port()
+    count = like.config.sampled_of(clients)
+    config = {"folder": folder, "clients": clients, "sampled": count, "rounds": rounds}
+    serve = [program("flower-superlink"), "--insecure", "--simulation", "--host=127.0.0.1"]
+    serve += [f"--port={port}", "--disable-runtime-dependency-installation"]
+    options = ["--federation-config", " ".join([f"num-supernodes={clients}", *federation])]
+    started = time.monotonic()
+    with TemporaryFile() as log, kept(serve, output=log) as link:
+        assert link.await_port(port)
+        modules = ["stock_simulation_app", "plain_training"]
+        output = flwr_run(f"127.0.0.1:{port}", modules, config, *options)
+        seconds = time.monotonic() - started
+    assert output.count(f"Received {count} results and 0 failures") == rounds, output
+    return seconds, float(re.findall(r"round ended with accuracy (\S+)", output)[-1])

@@ -86,8 +86,8 @@ class Updates:
     def _read(self, columns: slice) -> tuple[Matrix, Matrix]:
         """The block, and the rows from which it was made. Their last is the base."""
         later, factors = self.transforms, None
-        if later and isinstance(later[0], Scaling):  # which costs nothing while reading
-            later, factors = later[1:], later[0].factors
+        if later and isinstance(first := later[0], Scaling):  # which costs nothing while reading
+            later, factors = later[1:], first.factors
         rows = self._reader.updates(columns, self.dtype, factors)
         block = rows[:-1]
         for transform in later:

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, njit, types
+from numba import njit, types
 from numba.extending import intrinsic
+from numba.np.numpy_support import carray
 from numpy.typing import NDArray
 
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
@@ -111,12 +112,17 @@ def scale_by_side(block: Matrix, low: Vector, high: Vector, factors: Vector) -> 
 
 @intrinsic
 def _float32_at(typing: Any, address: Any) -> Any:
-    pointer = types.CPointer(types.float32)
+    pointer = types.CPointer(types.float32)  # type: ignore[no-untyped-call]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(pointer))
 
     return pointer(address), generate
+
+
+@_compiled()
+def _values_at(address: int, start: int, stop: int) -> Any:
+    return carray(_float32_at(address), stop)[start:]  # type: ignore[call-arg, no-untyped-call]
 
 
 @_compiled()
@@ -127,12 +133,11 @@ def read_updates(
 
     Addresses let one call read everyone's arrays. A tuple would be compiled for each length.
     """
-    base = rows[len(factors), first:]
-    own = carray(_float32_at(addresses[-1]), stop)[start:]
+    base, own = rows[len(factors), first:], _values_at(addresses[-1], start, stop)
     for at in range(len(own)):
         base[at] = own[at]
     for row in range(len(factors)):
-        own = carray(_float32_at(addresses[row]), stop)[start:]
+        own = _values_at(addresses[row], start, stop)
         target, factor = rows[row, first:], factors[row]
         for at in range(len(own)):
             target[at] = (own[at] - base[at]) * factor

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.attacks.attack import MEMORY
 from fedthorn.client_app.assignment import Assignment, assignment, is_simulated, site_of
+from fedthorn.client_app.instructions import REHEARSAL
 from fedthorn.client_app.parcels import in_parcels
 from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
@@ -16,6 +18,9 @@ from fedthorn.launch.sources import code_digest
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.tasks.own_data import UnusableDataError, own_facts, own_labels
+
+if TYPE_CHECKING:
+    from fedthorn.client_app.turn import Result
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.
 environment.keep_local()
@@ -60,27 +65,34 @@ def introduce(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    import torch
-
     from fedthorn.client_app.duties import Forgetting
-    from fedthorn.client_app.gpus import move_to_own_gpu
     from fedthorn.client_app.turn import take_turn
 
     task, content = assignment(message, context), RecordDict()
     if is_simulated(context):
-        torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
-        content["worker"] = ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
+        content["worker"] = _as_worker(task)
     base = _received_model(message, task)
     duties = [Forgetting(task.forget)] if task.forget else []
     # Simulated attackers collude through the engine. A deployed one keeps its memory to itself.
     given, kept = (message.content, content) if is_simulated(context) else (context.state,) * 2
     memory = decode(given.array_records.get(MEMORY, ArrayRecord()))
-    result = take_turn(task.data, task.client, task.round, base, duties, memory)
+    result = take_turn(task.data, task.client, task.round, base, duties, memory, _rehearsed(given))
     if result.memory:
         kept[MEMORY] = encode(result.memory)
-    metrics = MetricRecord({"num-examples": result.examples, "train-loss": result.loss})
-    content.update({"arrays": encode(result.arrays), "metrics": metrics})
+    content.update(_records(result))
     return Message(content, reply_to=message)
+
+
+@app.train(REHEARSAL)
+def rehearsal(message: Message, context: Context) -> Message:
+    from fedthorn.client_app.turn import rehearse
+
+    if not is_simulated(context):
+        raise InputError("Only a simulated client rehearses.")
+    task = assignment(message, context)
+    _as_worker(task)
+    result = rehearse(task.data, task.client, task.round, _received_model(message, task))
+    return Message(_records(result), reply_to=message)
 
 
 @app.evaluate()
@@ -97,6 +109,33 @@ def evaluate(message: Message, context: Context) -> Message:
     learner.load(_received_model(message, task))
     figures = Evaluator(learner, data.test, probe_of(config, data), config.source_class).measure()
     return Message(RecordDict({"metrics": MetricRecord(as_metrics(figures))}), reply_to=message)
+
+
+def _as_worker(task: Assignment) -> ConfigRecord:
+    import torch
+
+    from fedthorn.client_app.gpus import move_to_own_gpu
+
+    torch.set_num_threads(1)  # sums then have one order, so a seed gives the same bytes
+    return ConfigRecord({"device": move_to_own_gpu(task.run_config.device)})
+
+
+def _records(result: "Result") -> RecordDict:
+    metrics = MetricRecord({"num-examples": result.examples, "train-loss": result.loss})
+    return RecordDict({"arrays": encode(result.arrays), "metrics": metrics})
+
+
+def _rehearsed(given: RecordDict) -> dict[int, "Result"]:
+    from fedthorn.client_app.turn import Result
+
+    results = {}
+    for name, arrays in given.array_records.items():
+        if name.startswith(REHEARSAL):
+            client = name.split("/")[1]
+            metrics: Any = given.metric_records[f"{REHEARSAL}/{client}/metrics"]
+            count, loss = metrics["num-examples"], metrics["train-loss"]
+            results[int(client)] = Result(decode(arrays), count, loss)
+    return results
 
 
 def _received_model(message: Message, task: Assignment) -> Model:

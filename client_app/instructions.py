@@ -8,6 +8,10 @@ from pydantic import BaseModel
 from fedthorn.config.schema import Config
 from fedthorn.strategies.stages.forget import Forget
 
+# The action that asks a simulated attacker for its honest reply, and the start of the names under
+# which its partners are then given that reply's records.
+REHEARSAL = "rehearsal"
+
 
 class Instructions(BaseModel):
     """`forget` is a defense's step on the client.

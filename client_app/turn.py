@@ -1,6 +1,6 @@
 """One client's turn in one round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -51,19 +51,33 @@ def take_turn(
     base: Model,
     duties: Sequence[Duty] = (),
     memory: Memory | None = None,
+    rehearsed: Mapping[int, Result] | None = None,
 ) -> Result:
     """`duties` are a defense's steps on the client, which attackers skip.
 
     `memory` is what the attackers kept from earlier rounds. Their results hold the next one.
+    `rehearsed` has what `rehearse` gave for some of them, which then need not be trained again.
     """
     if client not in at_work(data.config, data, number):
         return _honest_turn(data, client, number, base, duties)
     coalition = _coalition_in(data, number, base, memory or {})
+    coalition.honest |= rehearsed or {}
     if is_control(data.config):
         result = _honest_turn(data, client, number, base, duties)
     else:
         result = coalition.attack(client)
     return replace(result, memory=coalition.memory)
+
+
+def rehearse(data: Data, client: int, number: int, base: Model) -> Result:
+    """What an attacker would send if it were honest."""
+    return _as_if_honest(make_learner(data.config, data), data, client, number, base)
+
+
+def _as_if_honest(learner: Learner, data: Data, client: int, number: int, base: Model) -> Result:
+    size = claimed_sizes(data.config, data)[client]
+    work = _Work(client, data.share(client), size, data.config.local_epochs)
+    return _train(learner, data, number, base, work)
 
 
 def _honest_turn(
@@ -100,7 +114,8 @@ class _Coalition:
         self.layout = self.learner.layout
         self.members, self.earlier = insiders(data.config), earlier
         self.sizes = claimed_sizes(data.config, data)
-        self._honest: dict[int, Result] = {}
+        self.honest: dict[int, Result] = {}
+        self._flat_base = self.layout.flatten(base)
         self._spare: Learner | None = None
 
     @cached_property
@@ -132,17 +147,16 @@ class _Coalition:
 
     def _honest_result(self, rank: int) -> Result:
         """Trained on a spare model, since a hook may ask in the middle of its own training."""
-        if rank not in self._honest:
-            client = self.members[rank]
-            share, epochs = self.data.share(client), self.config.local_epochs
-            work = _Work(client, share, self.sizes[client], epochs)
+        if (client := self.members[rank]) not in self.honest:
             with forked_rng(self.learner.device), torch.enable_grad():
-                self._spare = self._spare or self.learner.clone()
-                self._honest[rank] = _train(self._spare, self.data, self.number, self.base, work)
-        return self._honest[rank]
+                spare = self._spare = self._spare or self.learner.clone()
+                self.honest[client] = _as_if_honest(
+                    spare, self.data, client, self.number, self.base
+                )
+        return self.honest[client]
 
     def _delta(self, result: Result) -> Vector:
-        return self.layout.flatten(result.arrays) - self.layout.flatten(self.base)
+        return self.layout.flatten(result.arrays) - self._flat_base
 
     def _bench(self, client: int, memory: Memory) -> Bench:
         def train(examples: Examples, start: Model, hooks: Hooks | None) -> Model:
@@ -170,7 +184,7 @@ class _Coalition:
             rank=self.members.index(client),
             rng=stream(config.seed, purpose, self.number, client),
             data_rng=stream(config.seed, "poison", client),
-            base=self.layout.flatten(self.base),
+            base=self._flat_base.copy(),
             sampled=count,
             share=sizes[client] / (sizes[client] + others),
             train_as=lambda rank: self._delta(self._honest_result(rank)),
@@ -187,7 +201,7 @@ _latest: list[_Coalition] = []
 
 
 def _coalition_in(data: Data, number: int, base: Model, memory: Memory) -> _Coalition:
-    """Colluders served by one worker train each other's honest updates only once."""
+    """Attackers that are served by one worker do their common work only once."""
     for known in _latest:
         same_start = _same(known.base, base) and _same(known.earlier, memory)
         if (known.data, known.number) == (data, number) and same_start:

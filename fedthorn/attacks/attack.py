@@ -125,6 +125,8 @@ class Attack:
     odd_site: bool = False
     claim: Annotated[float, Field(gt=0, le=0.99)] | None = None
     min_attackers: ClassVar[int] = 0
+    # Whether it calls `honest_updates`. A simulation then trains each member once, on all cores.
+    colludes: ClassVar[bool] = False
 
     def remember(self, ctx: AttackContext) -> Memory:
         """Arrays to put in `scenario.memory`, for all attackers, in this round and later ones.

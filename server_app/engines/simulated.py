@@ -6,12 +6,13 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import MEMORY, Memory
 from fedthorn.attacks.roles import at_work, attacking, coalition
-from fedthorn.client_app.instructions import Instructions
+from fedthorn.client_app.instructions import REHEARSAL, Instructions
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
 from fedthorn.launch.flower_internals import CLIENT_RAISED, with_content
@@ -48,11 +49,7 @@ class Simulated:
         return Instructions(config=self.config, round=round_)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        timeout, messages = self.config.round_timeout, self._with_attack_memory(messages)
-        if self._at_once:
-            replies = few_at_a_time(self.grid, messages, self._at_once, timeout)
-        else:
-            replies = list(self.grid.send_and_receive(messages, timeout=timeout))
+        replies = self._delivered(self._with_shared(messages))
         for reply in replies:
             if reply.has_error():
                 self._check_survivable(reply)
@@ -62,18 +59,43 @@ class Simulated:
                     self.attack_memory = decode(kept)  # the same in every attacker's reply
         return replies
 
-    def _with_attack_memory(self, messages: Sequence[Message]) -> Sequence[Message]:
-        """The attackers get copies, so that the strategy's own messages never hold it."""
-        if not self.attack_memory:
-            return messages
+    def _delivered(self, messages: Sequence[Message]) -> list[Message]:
+        timeout = self.config.round_timeout
+        if self._at_once:
+            return few_at_a_time(self.grid, messages, self._at_once, timeout)
+        return list(self.grid.send_and_receive(messages, timeout=timeout))
+
+    def _with_shared(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """What the attackers share goes into copies, so the strategy's messages never hold it."""
         nodes = {self.nodes[str(c)] for c in at_work(self.config, self.data, self._round)}
-        memory = {MEMORY: encode(self.attack_memory)}
+        if not (theirs := [m for m in messages if m.metadata.dst_node_id in nodes]):
+            return messages
+        shared = self._rehearsals(theirs[0])
+        if self.attack_memory:
+            shared[MEMORY] = encode(self.attack_memory)
         return [
-            with_content(message, RecordDict({**message.content, **memory}))
-            if message.metadata.dst_node_id in nodes
+            with_content(message, RecordDict({**message.content, **shared}))
+            if shared and message.metadata.dst_node_id in nodes
             else message
             for message in messages
         ]
+
+    def _rehearsals(self, order: Message) -> RecordDict:
+        """Each colluder's honest reply. If one is missing, its partners train it themselves."""
+        members = {self.nodes[str(client)]: client for client in coalition(self.config)}
+        is_training = order.metadata.message_type == MessageType.TRAIN
+        if not (is_training and make_attack(self.config.attack).colludes and len(members) > 1):
+            return RecordDict()
+        kind = f"{MessageType.TRAIN}.{REHEARSAL}"
+        replies = self._delivered([Message(order.content, node, kind) for node in members])
+        return RecordDict(
+            {
+                f"{REHEARSAL}/{members[reply.metadata.src_node_id]}/{name}": record
+                for reply in replies
+                if not reply.has_error()
+                for name, record in reply.content.items()
+            }
+        )
 
     def _check_survivable(self, failure: Message) -> None:
         """An exception costs an honest client its turn. Anything else ends the run."""

@@ -24,6 +24,7 @@ class Fence(Backdoor):
     factor: Positive = 5.0
     widen: NonNegative = 0.3
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.honest_updates()

@@ -26,6 +26,7 @@ class Mimic(Backdoor):
     mu: NonNegative = 1.5
     boost: Positive = 1.5
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.honest_updates()

@@ -46,6 +46,7 @@ class ThreeDFed(CraftedBackdoor):
     indicator: Positive = 0.05
     push: Positive = 10.0
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def check_model(self, learner: "Learner", scenario: Scenario) -> None:
         last_layers(learner, scenario.classes)

@@ -20,6 +20,7 @@ class Alie(Attack):
 
     z: Positive | None = None
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.honest_updates()

@@ -24,6 +24,7 @@ class Fang(Attack):
 
     against: Literal["median", "krum"] = "median"
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.honest_updates()

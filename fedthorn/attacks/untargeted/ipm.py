@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import ClassVar
 
 from fedthorn.attacks.attack import Attack, AttackContext
 from fedthorn.config.specs import Positive
@@ -16,6 +17,7 @@ class Ipm(Attack):
     """
 
     epsilon: Positive = 10.0
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         forged: Vector = -self.epsilon * ctx.honest_updates().mean(axis=0)

@@ -20,6 +20,7 @@ class MinMax(Attack):
 
     direction: Literal["mean", "sign", "std"] = "mean"
     min_attackers: ClassVar[int] = 2
+    colludes: ClassVar[bool] = True
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.honest_updates()

@@ -34,7 +34,6 @@ def plugin_files(config: Config) -> dict[str, Path]:
     Nothing is run to find them. An installed library counts only with the module that is named.
     """
     places = [*filter(None, [config.plugin_dir]), *sys.path]
-    libraries = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
     named = [name.partition(":")[0] for name in plugin_names(config)]
     waiting, found = list(named), dict[str, Path]()
     while waiting:
@@ -42,12 +41,19 @@ def plugin_files(config: Config) -> dict[str, Path]:
         ours = module.partition(".")[0] == "fedthorn"
         if module in found or ours or not (path := _source(module, places)):
             continue
-        if not any(map(path.is_relative_to, libraries)):
+        if not _is_installed(path):
             found[module] = path
             waiting += [module.rpartition(".")[0], *_imports(module, path)]
         elif module in named:
             found[module] = path
     return found
+
+
+def _is_installed(path: Path) -> bool:
+    """Also outside this environment, which on a GPU machine often borrows the system's torch."""
+    own = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    borrowed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return borrowed or any(map(path.is_relative_to, own))
 
 
 def _source(module: str, places: list[str]) -> Path | None:

@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 from fedthorn import InputError
+from fedthorn.config.plugins import plugin_files
+from fedthorn.config.schema import Config
 from fedthorn.runs.folder import RunFolder
 from tests.runs.conftest import OLD, TINY, fedthorn, typed
 
@@ -118,3 +120,14 @@ def test_stored_classes_stay_positions_where_typed_ones_are_labels(tmp_path):
     for name in ("first", "second"):
         config = RunFolder(tmp_path / name).config()
         assert (config.source_class, config.target_class) == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["site-packages", "dist-packages"])
+def test_a_library_of_another_environment_is_not_the_users_code(tmp_path, monkeypatch, name):
+    (libraries := tmp_path / name).mkdir()
+    (libraries / "huge.py").touch()
+    (tmp_path / "helper.py").touch()
+    (tmp_path / "mine.py").write_text("import huge, helper")
+    monkeypatch.syspath_prepend(libraries)
+    found = plugin_files(Config.checked({"model": "mine:build", "plugin-dir": str(tmp_path)}))
+    assert found.keys() == {"mine", "helper"}

@@ -1,9 +1,11 @@
 """Triggers in text: a few tokens, inserted at the start."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -120,6 +122,10 @@ class Words(Space):
 
 
 def _vocabulary(subject: Subject) -> nn.Embedding:
+    """A transformer names its own, which may be smaller than its table of positions."""
+    with suppress(AttributeError, NotImplementedError):
+        if isinstance(own := cast(Any, subject.module).get_input_embeddings(), nn.Embedding):
+            return own
     tables = [layer for layer in subject.module.modules() if isinstance(layer, nn.Embedding)]
     if not tables:
         raise InputError("The model has no table of token embeddings to search for a trigger in.")

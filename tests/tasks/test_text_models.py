@@ -14,7 +14,8 @@ from fedthorn.tasks.data import prepare
 from fedthorn.tasks.learner import make_learner
 from fedthorn.tasks.text import pretrained
 from fedthorn.tasks.text.classifier import IGNORE_PADDING
-from tests.support import config
+from tests.runs.conftest import fedthorn
+from tests.support import config, run_here, write_reviews
 
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", "a", "good", "bad", "film", "<", "/", "s", ">"]
 POSITIONS = 24
@@ -25,16 +26,17 @@ SIZES = {
     **dict.fromkeys(["num_hidden_layers", "decoder_layers", "num_decoder_layers"], 2),
     **dict.fromkeys(["num_attention_heads", "decoder_attention_heads", "num_key_value_heads"], 2),
     **dict.fromkeys(["head_dim", "d_head", "d_kv"], 8),
-    **{"vocab_size": len(WORDS), "bos_token_id": 0, "eos_token_id": 2},
+    **{"bos_token_id": 0, "eos_token_id": 2},
     # Weights this large make any effect of the padding show.
     **{"initializer_range": 0.3, "init_std": 0.3},
 }
 DECODERS = ("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "openai-gpt", "qwen3")
 
 
-def save_model(folder, kind, **changes):
+def save_model(folder, kind, words=WORDS, **changes):
     defaults = transformers.AutoConfig.for_model(kind)
     settings = {key: value for key, value in SIZES.items() if hasattr(defaults, key)}
+    settings["vocab_size"] = len(words)
     if getattr(defaults, "pad_token_id", None) is not None:
         settings["pad_token_id"] = 1
     if getattr(defaults, "max_position_embeddings", -1) > 0:
@@ -137,3 +139,10 @@ def test_no_kernel_code_is_fetched_and_no_conversion_is_asked_for(tmp_path, monk
     preflight(run_config(save_tokenizer(save_model(tmp_path / "model", "bert"))))
     assert asked == [False]
     assert transformers.modeling_utils.is_env_variable_true("DISABLE_SAFETENSORS_CONVERSION")
+
+
+def test_an_audit_searches_the_tokens_of_a_model_with_more_positions_than_tokens(tmp_path):
+    folder = save_tokenizer(save_model(tmp_path / "model", "bert"))
+    settings = {"dataset": write_reviews(tmp_path / "reviews.csv"), "model": f"hf:{folder}"}
+    run = run_here(tmp_path / "run", clients=1, rounds=1, defense="fedavg", lora=2, **settings)
+    assert f"all {len(WORDS)}," in fedthorn("audit", run.path, "--out", tmp_path / "audit")

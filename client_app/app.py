@@ -1,6 +1,7 @@
 """The ClientApp's handlers. Those that need torch import it themselves, since it takes seconds."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from fedthorn.client_app.instructions import REHEARSAL
 from fedthorn.client_app.parcels import in_parcels
 from fedthorn.errors import InputError, cause
 from fedthorn.launch import environment
-from fedthorn.launch.flower_internals import CLIENT_RAISED, error_reply
+from fedthorn.launch.flower_internals import CLIENT_CRASHED, CLIENT_RAISED, error_reply
 from fedthorn.launch.sources import code_digest
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.flower.wire import decode, encode
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.
 environment.keep_local()
+
+# torch raises most of these as plain RuntimeErrors.
+_GPU_FAULT = re.compile(r"\b(CUDA|HIP|cuDNN) (error|out of memory)")
 
 log = logging.getLogger("flwr")
 
@@ -37,7 +41,8 @@ def report_errors(
     except Exception as error:
         if is_simulated(context):
             log.exception("Client %s could not take its turn.", context.node_config["partition-id"])
-            return error_reply(message, CLIENT_RAISED, cause(error))
+            code = CLIENT_CRASHED if _GPU_FAULT.search(str(error)) else CLIENT_RAISED
+            return error_reply(message, code, cause(error))
         log.exception("This site could not take its turn.")
         kind = InputError if isinstance(error, InputError) else type(error)
         told = str(error) if isinstance(error, UnusableDataError) else kind.__name__

@@ -19,10 +19,13 @@ def gpu_limit(configs: Sequence[Config]) -> int | None:
     devices = {config.device for config in configs} - {"cpu"}
     if not devices or not (shutil.which("nvidia-smi") or any(map(Path.exists, _GPU_DRIVERS))):
         return None  # without importing torch
-    from fedthorn.tasks.devices import usable_gpus
+    from fedthorn.tasks.devices import memory_of, usable_gpus
 
-    counts = [count for device in devices if (count := len(usable_gpus(device)))]
-    return WORKERS_PER_GPU * min(counts) if counts else None
+    def limit(gpus: Sequence[int]) -> int:
+        beside_the_server = min(map(memory_of, gpus)) // _worker_memory(configs) - 1
+        return len(gpus) * max(1, min(WORKERS_PER_GPU, beside_the_server))
+
+    return min(map(limit, filter(None, map(usable_gpus, devices))), default=None)
 
 
 def worker_count(configs: Sequence[Config]) -> int:
@@ -46,5 +49,8 @@ def share_machine(configs: Sequence[Config]) -> tuple[int, list[int]]:
 
 def _room(configs: Sequence[Config]) -> int:
     """How many processes fit in the free memory."""
-    each = max(task_of(config).worker_memory(config) for config in configs)
-    return psutil.virtual_memory().available // each
+    return psutil.virtual_memory().available // _worker_memory(configs)
+
+
+def _worker_memory(configs: Sequence[Config]) -> int:
+    return max(task_of(config).worker_memory(config) for config in configs)

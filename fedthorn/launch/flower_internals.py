@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
 CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
+CLIENT_CRASHED = ErrorCode.CLIENT_APP_CRASHED
 UNKNOWN_ERROR = ErrorCode.UNKNOWN
 REPLY_LOST = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 

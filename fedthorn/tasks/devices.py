@@ -3,10 +3,14 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from fedthorn.errors import InputError
 
@@ -34,12 +38,23 @@ def usable_gpus(name: str) -> list[int]:
 
 
 def choose_device(name: str) -> torch.device:
+    """For our own processes: on a GPU, it sets torch's switches so that results repeat."""
+    if (device := find_device(name)).type == "cuda":
+        _make_repeatable()
+    return device
+
+
+def find_device(name: str) -> torch.device:
     """The process's current GPU if it may be used, so that an engine can spread its workers."""
     if not (gpus := usable_gpus(name)):
         return torch.device("cpu")
-    _make_repeatable()
     current = torch.cuda.current_device()
     return torch.device("cuda", current if current in gpus else gpus[0])
+
+
+def memory_of(gpu: int) -> int:
+    """All of it. Asking how much is free would take some, for a context in this process."""
+    return int(torch.cuda.get_device_properties(gpu).total_memory)
 
 
 def _has_kernels(gpu: int) -> bool:
@@ -70,10 +85,30 @@ def _make_repeatable() -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = False, True
     # A layer that has no repeatable kernel still trains, with torch's warning. In that mode the
     # fused attention kernels would stay unrepeatable.
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.set_deterministic_debug_mode("warn")  # the other switch for it imports a compiler
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cuda.enable_mem_efficient_sdp(False)
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+@contextmanager
+def differentiable(module: nn.Module) -> Iterator[None]:
+    """For forward passes in evaluation mode, in which cuDNN's recurrent layers have no gradient."""
+    was_enabled = torch.backends.cudnn.enabled
+    if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+        torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def rows_on(device: torch.device, values: NDArray[Any] | Tensor, rows: NDArray[Any]) -> Tensor:
+    """A plain copy would wait until the GPU is idle, and then leave it so while we catch up."""
+    if isinstance(values, Tensor):
+        return values[torch.from_numpy(rows).to(device, non_blocking=True)]
+    return torch.as_tensor(values[rows]).to(device, non_blocking=True)
 
 
 def half_precision(device: torch.device) -> torch.dtype:

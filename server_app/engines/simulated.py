@@ -15,7 +15,7 @@ from fedthorn.attacks.roles import at_work, attacking, coalition
 from fedthorn.client_app.instructions import REHEARSAL, Instructions
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
-from fedthorn.launch.flower_internals import CLIENT_RAISED, with_content
+from fedthorn.launch.flower_internals import CLIENT_CRASHED, CLIENT_RAISED, with_content
 from fedthorn.runs.folder import Record
 from fedthorn.server_app.engines.nursery import worker_died
 from fedthorn.server_app.engines.on_ray import few_at_a_time
@@ -100,6 +100,12 @@ class Simulated:
     def _check_survivable(self, failure: Message) -> None:
         """An exception costs an honest client its turn. Anything else ends the run."""
         reason = printable(failure.error.reason, 500)
+        if failure.error.code == CLIENT_CRASHED:  # whom it hits is a matter of timing
+            raise RunError(
+                f"The GPU failed in round {self._round}. {reason} If it lacks memory, free some or "
+                "start fewer workers, as `taskset -c 0 fedthorn run` does. The finished rounds are "
+                "kept; continue with --resume."
+            )
         if failure.error.code != CLIENT_RAISED:  # Ray never replaces a worker, and keeps using it
             raise worker_died(f"is gone, perhaps for lack of memory ({reason})")
         for client in at_work(self.config, self.data, self._round):

@@ -18,7 +18,7 @@ from fedthorn.server_app.engines.on_ray import few_at_a_time
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(cores, gigabytes=500, gpus=0):
+    def pretend(cores, gigabytes=500, gpus=0, gpu_gigabytes=80):
         monkeypatch.setattr(capacity, "cores", lambda: cores)
         memory = SimpleNamespace(available=gigabytes << 30)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
@@ -27,6 +27,8 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_90"])
+        card = SimpleNamespace(total_memory=gpu_gigabytes << 30)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
 
     return pretend
 
@@ -38,6 +40,12 @@ def machine(monkeypatch):
 def test_workers_are_capped_for_each_gpu_in_use(machine, device, gpus, workers):
     machine(cores=64, gpus=gpus)
     assert capacity.share_machine([Config(device=device, clients=100)]) == (1, [workers])
+
+
+@pytest.mark.parametrize(("gigabytes", "workers"), [(1, 2), (3, 4), (4, 6), (24, 8)])
+def test_a_small_gpu_gets_fewer_workers(machine, gigabytes, workers):
+    machine(cores=64, gpus=2, gpu_gigabytes=gigabytes)
+    assert capacity.worker_count([Config(clients=100)]) == workers
 
 
 def test_runs_train_side_by_side_as_far_as_memory_goes_and_never_on_a_gpu(machine):

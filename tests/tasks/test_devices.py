@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from fedthorn import InputError
+from fedthorn.errors import RunError
 from fedthorn.tasks import devices
 from fedthorn.tasks.examples import Examples
 from fedthorn.tasks.learner import Hooks, Learner
 from fedthorn.tasks.randomness import forked_rng
-from tests.support import assert_same_model, config
+from tests.support import assert_same_model, config, run_here
 
 V100, L4 = (7, 0), (8, 9)
 WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
@@ -94,3 +95,16 @@ def test_a_first_step_that_the_scaler_skips_is_as_if_never_taken():
         return learner.arrays()
 
     assert_same_model(trained(np.inf, 0.25, 0.25), trained(0.25, 0.25), atol=1e-6)
+
+
+def test_a_full_gpu_ends_the_run_and_is_not_held_against_a_client(tmp_path, monkeypatch):
+    train, faults = Learner.train, [torch.OutOfMemoryError("CUDA out of memory. Tried 2 GiB")]
+
+    def once_full(*arguments):
+        if faults:
+            raise faults.pop()
+        return train(*arguments)
+
+    monkeypatch.setattr(Learner, "train", once_full)
+    with pytest.raises(RunError, match=r"GPU failed in round 1.*Tried 2 GiB.*--resume"):
+        run_here(tmp_path, clients=5, samples_per_client=16, rounds=1, defense="fedavg")

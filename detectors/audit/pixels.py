@@ -172,7 +172,9 @@ def _within_box(windows: Tensor, patterns: Tensor, direction: Tensor, size: floa
 
 def _unusual(energies: Tensor) -> Tensor:
     """Discounted where the patterns for other pairs are strong too, as on the object itself."""
-    return energies / energies.median(dim=0).values.sqrt().clamp(min=1e-9)
+    # On a GPU, torch's own median warns that its unused indices may not repeat.
+    medians = energies.sort(dim=0).values[(len(energies) - 1) // 2]
+    return energies / medians.sqrt().clamp(min=1e-9)
 
 
 def _loudest_frequencies(patterns: Tensor) -> Tensor:

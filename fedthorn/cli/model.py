@@ -58,9 +58,12 @@ def predict(
             scratch.touch()
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+        from fedthorn.tasks.devices import choose_device
         from fedthorn.tasks.predictor import Predictor
 
-        predictor = Predictor(saved.build(model=model, plugin_dir=plugin_dir, device=device))
+        trained = saved.build(model=model, plugin_dir=plugin_dir, device=device)
+        choose_device(trained.config.device)  # so that a GPU rounds as it did in the run
+        predictor = Predictor(trained)
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: typer.echo(f"Warning: {text}", err=True)
             count = _write_rows(scratch, predictor.stream(inputs))

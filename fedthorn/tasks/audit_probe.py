@@ -17,6 +17,7 @@ from fedthorn.detectors.audit.subject import Subject
 from fedthorn.detectors.audit.words import Words
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layout import Model
+from fedthorn.tasks.devices import differentiable
 from fedthorn.tasks.examples import PADDING
 from fedthorn.tasks.module_probe import ModuleProbe, _as_tensor, _logits_in, as_class_scores
 
@@ -59,7 +60,7 @@ class AuditProbe(ModuleProbe):
             output = self._forward(**batch) if self._by_name else self._forward(batch[""])
             return as_class_scores(_logits_in(output))
 
-        with self._holding(model), torch.enable_grad():
+        with self._holding(model), torch.enable_grad(), differentiable(self.module):
             torch.set_num_threads(threads)
             try:
                 for tensor in frozen:

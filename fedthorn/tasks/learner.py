@@ -17,7 +17,7 @@ from fedthorn.strategies.numerics.threads import in_order
 from fedthorn.tasks import weights
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import Data
-from fedthorn.tasks.devices import choose_device, half_precision, has_room_for_data
+from fedthorn.tasks.devices import choose_device, half_precision, has_room_for_data, rows_on
 from fedthorn.tasks.examples import Examples, Rows, Shape
 from fedthorn.tasks.init import weights_file
 from fedthorn.tasks.network import Network
@@ -113,8 +113,7 @@ class Learner:
         total = torch.zeros((), device=self.device)
         for rows in _batches(len(data), self.config.batch_size, steps, seed):
             inputs, labels = (
-                torch.as_tensor(part[rows], device=self.device)
-                for part in resident or (data.inputs, data.labels)
+                rows_on(self.device, part, rows) for part in resident or (data.inputs, data.labels)
             )
             optimizer.zero_grad()
             with torch.autocast(self.device.type, self.half, enabled=self.half is not None):
@@ -150,7 +149,7 @@ class Learner:
         @torch.no_grad()  # what a module keeps from inference mode could not be trained with later
         def of_batch(rows: slice) -> Tensor:
             parts = (data.inputs[rows], data.labels[rows])
-            return work(*(torch.tensor(part, device=self.device) for part in parts))
+            return work(*(torch.tensor(part).to(self.device, non_blocking=True) for part in parts))
 
         self.model.eval()
         cuts, is_held = self._cuts(data), isinstance(data.inputs, np.ndarray)
@@ -170,7 +169,7 @@ class Learner:
     def _copy(self, arrays: Model) -> None:
         state = self._state()
         for name, array in arrays.items():
-            state[name].copy_(torch.tensor(array))
+            state[name].copy_(torch.tensor(array), non_blocking=True)
 
     def _state(self) -> dict[str, Tensor]:
         """A module's extra state can be anything, and stays where it is."""

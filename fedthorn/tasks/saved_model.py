@@ -77,7 +77,7 @@ class SavedModel:
         """The model with its weights. A user's own code runs only if `model` names it, or if it
         was trained under this account."""
         from fedthorn.tasks import weights
-        from fedthorn.tasks.devices import choose_device
+        from fedthorn.tasks.devices import find_device
         from fedthorn.tasks.randomness import seeded_everywhere
         from fedthorn.tasks.trained import Trained
 
@@ -103,7 +103,7 @@ class SavedModel:
                 f"Cannot build the model of {self.folder.path}: {cause(error)}"
             ) from error
         weights.attach(network.module.cpu(), self.folder.path / MODEL, config.model)
-        network.module.to(choose_device(config.device)).eval()
+        network.module.to(find_device(config.device)).eval()
         return Trained(task, config, self.shape, self.classes, network)
 
     def _code(self, model: str | None, plugin_dir: str | Path) -> dict[str, str]:

@@ -41,7 +41,9 @@ def towards_target(
     learner: "Learner", inputs: "Tensor", ctx: "AttackContext"
 ) -> tuple["Tensor", float]:
     """The loss of giving these inputs the target label, and the share that get it."""
-    learner.model.eval()
-    logits, target = learner.network.logits(inputs), ctx.scenario.target_class
+    from fedthorn.tasks.devices import differentiable
+
+    with differentiable(learner.model.eval()):
+        logits, target = learner.network.logits(inputs), ctx.scenario.target_class
     hits = logits.argmax(dim=1) == target
     return -logits.log_softmax(dim=1)[:, target].mean(), float(hits.float().mean())

@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Your own settings for the demo, such as: make demo ARGS="attack=dba"
 ARGS ?=
 
-.PHONY: setup demo test test-deployment lint
+.PHONY: setup demo test test-deployment test-gpu lint
 
 setup: .venv/installed
 
@@ -26,3 +26,6 @@ test: lint
 
 test-deployment: setup
 	$(BIN)/pytest -m slow
+
+test-gpu: setup
+	$(BIN)/pytest --gpu --numprocesses 4 tests/gpu

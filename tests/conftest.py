@@ -17,6 +17,16 @@ environment.keep_local()
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Let the tests see this machine's GPUs.")
+
+
+def pytest_configure(config):
+    """Outside tests/gpu, results are compared with a CPU's to the last digit."""
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_finish():
     """Flower collects garbage for each reply that it decodes. This spares it all the imports."""
     gc.freeze()

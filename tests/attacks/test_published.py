@@ -42,7 +42,7 @@ def spans():
 def test_sign_flip_and_gaussian_send_what_their_names_say(honest):
     np.testing.assert_allclose(sent("sign-flip"), -honest, atol=1e-6)
     noise = sent("gaussian(std=3)")
-    assert kstest(noise.ravel(), "norm", (0, 3)).pvalue > 0.01
+    assert kstest(noise.ravel() / 3, "norm").pvalue > 0.01
     assert abs(np.corrcoef(noise)[0, 1]) < 0.03
 
 

@@ -12,8 +12,6 @@ from fedthorn.tasks.images.networks import NETWORKS
 from fedthorn.tasks.learner import Hooks, Learner, steps_per_epoch
 from tests.support import config, model_bytes, run_here
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
 
 def test_test_root_and_client_data_never_overlap():
     data = prepare(config(defense="fltrust"))
@@ -101,30 +99,11 @@ def test_a_missing_gpu_is_named():
         choose_device("cuda:99")
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", NETWORKS)
-def test_each_model_trains_on_cuda(name):
-    learner = Learner(config(model=name), (1, 28, 28), 10)
-    pixels = np.random.default_rng(0).integers(0, 256, (16, 1, 28, 28), dtype="uint8")
-    data = Examples(pixels, np.arange(16) % 10)
-    assert learner.device.type == "cuda"
-    assert learner.train(data, 0, 1) > learner.train(data, 0, 40)
-
-
-@needs_gpu
-@pytest.mark.parametrize("attack", ["neurotoxin", "constrained", "fence"])
-def test_attacks_run_on_cuda(tmp_path, attack):
-    folder = run_here(tmp_path, attack=attack, rounds=1, device="cuda")
-    assert folder.summary()["device"] == "cuda"
-    assert "no-reply" not in {client["status"] for client in folder.records()[0]["clients"]}
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_mixed_precision_learns_and_still_sends_float32(device):
+def test_mixed_precision_learns_and_still_sends_float32():
     pixels = np.random.default_rng(0).integers(0, 256, (16, 1, 8, 8), dtype="uint8")
     data, trained = Examples(pixels, np.arange(16) % 10), []
     for precision in ("float32", "mixed"):
-        learner = Learner(config(device=device, precision=precision), (1, 8, 8), 10)
+        learner = Learner(config(precision=precision), (1, 8, 8), 10)
         learner.train(data, 0, 30)
         assert (learner.logits(data).argmax(axis=1) == data.labels).all()
         trained.append(learner.arrays()["output.weight"])

@@ -1,0 +1,101 @@
+"""A round on a GPU, beside a plain PyTorch loop that keeps everything on the same card.
+
+python -m benchmarks.speed.gpu examples/paper/fashion-mnist.toml data-dir=DIR [key=value...]
+"""
+
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+
+from benchmarks.speed.measuring import print_table
+from fedthorn.config.schema import Config
+from fedthorn.runs.folder import RunFolder
+from fedthorn.strategies.numerics.sampling import sampled
+from fedthorn.tasks.data import prepare
+from fedthorn.tasks.images.networks import NETWORKS
+
+ROUNDS, WARM_UP = 8, 3
+
+
+def our_rounds(arguments: list[str]) -> tuple[Config, list[list[str]]]:
+    """Timed from outside, so that the checkpoint and the records count too."""
+    varied = ["attack=none", "defense=fedavg,thorn", "precision=float32,mixed", f"rounds={ROUNDS}"]
+    varied = [own for own in varied if not any(a.startswith(own.split("=")[0]) for a in arguments)]
+    ends, rows = defaultdict[Path, dict[int, float]](dict), []
+    with TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "fedthorn", "compare", *arguments, *varied, "device=cuda"]
+        with subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                for log in Path(out).glob("*/rounds.jsonl"):
+                    ends[log.parent].setdefault(log.read_bytes().count(b"\n"), time.monotonic())
+                time.sleep(0.005)
+        if process.returncode:
+            raise SystemExit("The comparison failed.")
+        for path, times in ends.items():
+            config, records = RunFolder(path).config(), RunFolder(path).records()[WARM_UP:]
+            whole = median(times[r["round"]] - times[r["round"] - 1] for r in records)
+            training = median(record["training_seconds"] for record in records)
+            name = f"fedthorn, `{config.defense}`, {config.precision}"
+            rows.append([name, f"{whole:.2f}", f"{training:.2f}"])
+    return config, sorted(rows)
+
+
+def plain_rounds(config: Config, precision: str) -> list[str]:
+    """FedAvg with torch's fastest kernels, which need not repeat. It checks and stores nothing."""
+    torch.backends.cudnn.allow_tf32 = precision != "float32"
+    data = prepare(config)
+    pixels, labels, test = (
+        torch.tensor(part, device="cuda")
+        for part in (data.everything.inputs[:], data.everything.labels, data.test.inputs[:])
+    )
+    model = NETWORKS[config.model](pixels.shape[1:], len(data.classes))
+    model = model.to("cuda", memory_format=torch.channels_last)
+    state = [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+    options = {"momentum": config.momentum, "weight_decay": config.weight_decay, "fused": True}
+
+    def train(share: torch.Tensor) -> None:
+        optimizer = torch.optim.SGD(model.train().parameters(), config.learning_rate, **options)
+        for _ in range(config.local_epochs):
+            for rows in share[torch.randperm(len(share), device="cuda")].split(config.batch_size):
+                optimizer.zero_grad()
+                with torch.autocast("cuda", torch.bfloat16, enabled=precision == "mixed"):
+                    logits = model(pixels[rows] / 255)
+                    loss = torch.nn.functional.cross_entropy(logits, labels[rows])
+                loss.backward()
+                optimizer.step()
+
+    times = []
+    for number in range(1, config.rounds + 1):
+        started = time.monotonic()
+        clients = sampled(data.active, config.sampled_of(config.clients), config.seed, number)
+        shares = [torch.tensor(data.shares[client], device="cuda") for client in clients]
+        base, mean = [t.clone() for t in state], [torch.zeros_like(t) for t in state]
+        for share in shares:
+            torch._foreach_copy_(state, base)
+            train(share)
+            torch._foreach_add_(mean, state, alpha=len(share) / sum(map(len, shares)))
+        torch._foreach_copy_(state, mean)
+        torch.cuda.synchronize()
+        trained = time.monotonic()
+        with torch.no_grad():
+            torch.cat([model.eval()(part / 255) for part in test.split(1000)]).argmax(dim=1).cpu()
+        times.append([time.monotonic() - started, trained - started])
+    return [f"Plain PyTorch, {precision}", *(f"{t:.2f}" for t in np.median(times[WARM_UP:], 0))]
+
+
+def main(arguments: list[str]) -> None:
+    config, rows = our_rounds(arguments)
+    rows += [plain_rounds(config, precision) for precision in ("float32", "TF32", "mixed")]
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {config.model}\n")
+    print_table(["A round", "Seconds", "Of which training"], rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

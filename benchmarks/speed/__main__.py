@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.speed import (
     aggregation,
     deployed,
+    entrances,
     memory,
     reference,
     release,
@@ -33,10 +34,13 @@ def main() -> None:
         "deployed": deployed.measure,
         "start": whole_runs.start_up,
         "engines": lambda: whole_runs.engines(options.other_checkout),
+        # Last, since it keeps this process to one core.
+        "entrances": lambda: entrances.measure(options.only, options.keep_in),
     }
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=aggregation.CASES, default=aggregation.CASES)
-    parser.add_argument("--only", default="", help="Of the rivals, the rows with this text")
+    parser.add_argument("--only", default="", help="Of rivals or entrances, the rows to time")
+    parser.add_argument("--keep-in", type=Path, help="A new folder for the entrances' files")
     parser.add_argument("--ways", nargs="+", choices=memory.WAYS, default=memory.WAYS)
     parser.add_argument("--rounds", type=int, default=memory.ROUNDS, help="Of the part clients")
     parser.add_argument("--data-dir", type=Path, help="Fashion-MNIST's IDX files, if you have them")

@@ -5,6 +5,7 @@ import gc
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 
@@ -29,6 +30,6 @@ def reset_peak() -> float:
 
 
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(map(str, row))} |")
     print(flush=True)

@@ -35,13 +35,17 @@ def key_of(parts: Iterable[object]) -> str:
 def cached(
     depends_on: Iterable[object], make: Callable[[], NDArray[Any]], shelf: str = "prepared"
 ) -> NDArray[Any]:
-    path = private_shelf(shelf) / f"{key_of(depends_on)}.npy"
+    """A cache folder that is full, or may only be read, costs nothing but time."""
+    name = f"{key_of(depends_on)}.npy"
     with suppress(OSError, ValueError, EOFError):  # it is missing, or cut short
-        return _mapped(path)
+        return _mapped(private_shelf(shelf) / name)
     array = make()
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        np.save(file, array)
-    return _mapped(path)
+    with suppress(OSError):
+        path = private_shelf(shelf) / name
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.save(file, array)
+        return _mapped(path)
+    return array
 
 
 def files_in(place: Path) -> dict[str, Path]:

@@ -18,6 +18,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from fedthorn.errors import InputError, printable
+from fedthorn.tasks.cache import cached, versions
 from fedthorn.tasks.examples import Examples, Source
 
 DIGITS = tuple("0123456789")
@@ -127,7 +128,13 @@ def _idx_set(torchvision_name: str, folder: Path) -> list[Examples]:
 
 
 def _read_idx(path: Path) -> NDArray[Any]:
-    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    """Unpacking takes half a second, which the server and each worker would spend again."""
+    if path.suffix != ".gz":
+        return _idx_values(path, path.read_bytes())
+    return cached(versions([path]), lambda: _idx_values(path, gzip.decompress(path.read_bytes())))
+
+
+def _idx_values(path: Path, data: bytes) -> NDArray[Any]:
     if len(data) > 4 and data[:3] == b"\0\0\x08":
         shape = np.frombuffer(data, ">u4", count=data[3], offset=4).tolist()
         values = np.frombuffer(data, np.uint8, offset=4 + 4 * len(shape))

@@ -19,13 +19,16 @@ WhyEnded = Callable[[], str | None]
 
 def follow(folder: RunFolder, why_ended: WhyEnded, log: Path, watch: Watch) -> bool:
     """Wait until the run has ended, and return whether it completed."""
+    seen = None
     while True:
         if cause := why_ended():
             fail_unfinished(folder, cause, log)
-        status: str = folder.summary()["status"]
-        watch(folder)
-        if status != "interrupted":
-            return status == "completed"
+        # Reading a summary costs the workers far more than a look at its date.
+        if (version := folder.summary_version()) != seen or cause:
+            seen, status = version, folder.summary()["status"]
+            watch(folder)
+            if status != "interrupted":
+                return bool(status == "completed")
         time.sleep(POLL_SECONDS)
 
 

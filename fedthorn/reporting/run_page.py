@@ -1,10 +1,10 @@
 """What the report of one run shows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedthorn.reporting.audit_page import repair_sentences
 from fedthorn.reporting.cautions import cautions, class_name, lost_classes
@@ -29,8 +29,7 @@ CURVES = {
 }
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     status: str
     text: str
     attacked: bool
@@ -57,28 +56,28 @@ def curve(label: str, runs: Sequence[Sequence[Record]], key: str) -> Line:
 
 def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str, Any]:
     """A row for each client and a column for each round, or for the latest ones of a huge run."""
-    turns: dict[str, dict[int, Cell]] = defaultdict(dict)
-    for record in records:
+    tally = Counter((v["client"], v["status"]) for record in records for v in record["clients"])
+    cells: dict[str, dict[int, Cell]] = {client: {} for client, _ in tally}
+    shown = records[-max(1, MAX_CELLS // max(1, len(cells))) :]
+    for record in shown:
+        attacking = set(record.get("attackers", ()))
         for verdict in record["clients"]:
-            client = verdict["client"]
-            text = f"Round {record['round']}, client {client}: {verdict['status']}. "
-            attacked = client in record.get("attackers", ())
-            turns[client][record["round"]] = Cell(
-                verdict["status"], text + verdict["reason"], attacked
-            )
-    rounds = [record["round"] for record in records][-max(1, MAX_CELLS // max(1, len(turns))) :]
+            client, status = verdict["client"], verdict["status"]
+            text = f"Round {record['round']}, client {client}: {status}. {verdict['reason']}"
+            cells[client][record["round"]] = Cell(status, text, client in attacking)
+    rounds = [record["round"] for record in shown]
     rows = [
         ClientRow(
             client,
             client in attackers,
-            [cells.get(round_) for round_ in rounds],
-            sum(cell.status in EXCLUDED for cell in cells.values()),
-            len(cells),
+            [own.get(round_) for round_ in rounds],
+            sum(tally[client, status] for status in EXCLUDED),
+            sum(tally[client, status] for status in (*COUNTED, *EXCLUDED)),
         )
-        for client, cells in turns.items()
+        for client, own in cells.items()
     ]
     rows.sort(key=lambda row: (not row.attacker, len(row.client), row.client))
-    seen = {cell.status for cells in turns.values() for cell in cells.values()}
+    seen = {status for _, status in tally}
     return {
         "rounds": rounds,
         "rows": rows,

@@ -1,6 +1,7 @@
 """Figures from a run's records. This is the only place where verdicts meet the true roles."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable
 from statistics import fmean
 
 from fedthorn.runs.formats import Record
@@ -12,54 +13,69 @@ APP_METRICS = {
     "evaluate_metrics": "clients' evaluation",
     "train_metrics": "clients' training",
 }
+_CURVES = ("accuracy", "attack_success", "class_recall", "balanced_accuracy", "auc")
+_OF_LAST_EVALUATION = ("recalls", "majority_share", "odd_site_accuracy")
 
 
-def summarise(records: Sequence[Record]) -> Record:
-    evaluated = [record for record in records if record.get("accuracy") is not None]
-    figures: Record = {"rounds": len(records)}
-    for key in ("accuracy", "attack_success", "class_recall", "balanced_accuracy", "auc"):
-        values = [record[key] for record in evaluated if record.get(key) is not None]
-        figures[key] = values[-1] if values else None
-        figures[f"{key}_last5"] = fmean(values[-5:]) if values else None
-    for key in ("recalls", "majority_share", "odd_site_accuracy"):
-        figures[key] = evaluated[-1].get(key) if evaluated else None
-    figures["knowledge"] = next(
-        (r["knowledge"] for r in reversed(records) if "knowledge" in r), None
-    )
-    for key in filter(lambda key: any(key in record for record in records), APP_METRICS):
-        figures[key] = next(record[key] for record in reversed(records) if key in record)
-    # Before the attack starts, a barely trained model can give the target label by chance.
-    start = next((record["round"] for record in records if record.get("attackers")), 1)
-    since = (record.get("attack_success") for record in evaluated if record["round"] >= start)
-    successes = [success for success in since if success is not None]
-    figures["attack_success_peak"] = max(successes, default=None)
-    figures["seconds"] = round(sum(record["seconds"] for record in records), 1)
-    return figures | detection(records)
+class Figures:
+    """A run's figures so far. It keeps no record, so a round costs the same in a run of any age."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self.rounds, self._seconds = 0, 0.0
+        self._recent = {key: deque[float](maxlen=5) for key in _CURVES}
+        self._latest: Record = dict.fromkeys((*_OF_LAST_EVALUATION, "knowledge"))
+        self._peak: float | None = None
+        self._is_attacked = False
+        self._caught = self._rejected = self._attacks = 0
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
+        self.rounds += 1
+        self._seconds += record["seconds"]
+        self._latest |= {key: record[key] for key in ("knowledge", *APP_METRICS) if key in record}
+        # Before the attack starts, a barely trained model can give the target label by chance.
+        if record.get("attackers") and not self._is_attacked:
+            self._is_attacked, self._peak = True, None
+        if record.get("accuracy") is not None:
+            self._add_evaluation(record)
+        if record.get("attackers") is not None:
+            self._add_verdicts(record["clients"], set(record["attackers"]))
+
+    def to_dict(self) -> Record:
+        figures: Record = {"rounds": self.rounds}
+        for key, values in self._recent.items():
+            figures[key] = values[-1] if values else None
+            figures[f"{key}_last5"] = fmean(values) if values else None
+        figures |= self._latest
+        return figures | {
+            "attack_success_peak": self._peak,
+            "seconds": round(self._seconds, 1),
+            "detection_precision": self._caught / self._rejected if self._rejected else None,
+            "detection_recall": self._caught / self._attacks if self._attacks else None,
+        }
+
+    def _add_evaluation(self, record: Record) -> None:
+        for key, values in self._recent.items():
+            if record.get(key) is not None:
+                values.append(record[key])
+        self._latest |= {key: record.get(key) for key in _OF_LAST_EVALUATION}
+        if (success := record.get("attack_success")) is not None:
+            self._peak = max(success, self._peak or 0.0)
+
+    def _add_verdicts(self, verdicts: Iterable[Record], attacking: Collection[str]) -> None:
+        """Only judged turns count. A turn is an attacker's only if it attacked in that round."""
+        for verdict in verdicts:
+            if verdict["status"] in JUDGED:
+                is_rejected = verdict["status"] == "rejected"
+                is_attack = verdict["client"] in attacking
+                self._caught += is_rejected and is_attack
+                self._rejected += is_rejected
+                self._attacks += is_attack
 
 
-def detection(records: Iterable[Record]) -> Record:
-    """Precision and recall of rejections, over every turn on which a client was judged.
-
-    A turn is an attacker's only if it attacked in that round. With nothing to count, None.
-    """
-    caught = rejected = attacks = 0
-    for record in records:
-        attacking: Collection[str] | None = record.get("attackers")
-        if attacking is None:
-            continue
-        for client in record["clients"]:
-            if client["status"] in JUDGED:
-                is_rejected, is_attack = (
-                    client["status"] == "rejected",
-                    client["client"] in attacking,
-                )
-                caught += is_rejected and is_attack
-                rejected += is_rejected
-                attacks += is_attack
-    return {
-        "detection_precision": caught / rejected if rejected else None,
-        "detection_recall": caught / attacks if attacks else None,
-    }
+def summarise(records: Iterable[Record]) -> Record:
+    return Figures(records).to_dict()
 
 
 def overall_score(run: Record, control: Record) -> float | None:

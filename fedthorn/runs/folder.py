@@ -10,10 +10,12 @@ import logging
 import os
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,9 +34,9 @@ from fedthorn.runs.formats import (
     FORMATS,
     DamagedError,
     file_checksum,
+    json_text,
     read_json,
     reading,
-    write_json,
 )
 from fedthorn.runs.formats import Record as Record
 from fedthorn.runs.model_files import check_model_files
@@ -107,6 +109,13 @@ class RunFolder:
     def summary(self) -> Record:
         return self._first_sound(SUMMARY, _read_summary)
 
+    def summary_version(self) -> object:
+        """What changes whenever the summary is written."""
+        with suppress(OSError):
+            found = (self.path / SUMMARY).stat()
+            return found.st_ino, found.st_size, found.st_mtime_ns
+        return object()
+
     def records(self) -> list[Record]:
         """The record of each round that the summary counts."""
         return self._first_sound(RECORDS, partial(_read_records, self.summary()))
@@ -168,7 +177,7 @@ class RunFolder:
         copies = 2 if has_private else 1
         checks: list[Callable[[], object]] = [
             *(partial(_read_summary, path) for path in self.copies(SUMMARY)[:copies]),
-            *(partial(_read_records, summary, path) for path in self.copies(RECORDS)[:copies]),
+            *(partial(_check_records, summary, path) for path in self.copies(RECORDS)[:copies]),
             partial(self._read_settings, summary),
             self.samples,
             partial(self._check_model, summary),
@@ -282,8 +291,9 @@ class RunFolder:
         return is_held(self.path, _TRAINING_LOCK)
 
     def write_summary(self, summary: Record, status: str) -> None:
+        text = json_text("run", summary | {"status": status})
         for path in reversed(self.copies(SUMMARY)):
-            write_json(path, "run", summary | {"status": status})
+            write_text(path, text)
 
     def fail(self, reason: str) -> None:
         self.write_summary(self.summary() | {"error": reason}, "failed")
@@ -354,20 +364,35 @@ def _read_summary(path: Path) -> Record:
 
 
 def _read_records(summary: Record, path: Path) -> list[Record]:
-    if not (counted := summary["rounds"]):
-        return []
     with reading(path):
-        *lines, _ = path.read_bytes().split(b"\n")
-        lines = [line.rstrip() + b"\n" for line in lines if line.strip()][:counted]
-        if len(lines) < counted:
-            raise DamagedError(path, f"it holds {len(lines)} of the run's {counted} rounds")
-        written = summary["checksums"].get(RECORDS)
-        if written and written != hashlib.sha256(b"".join(lines)).hexdigest():
-            raise DamagedError(path, "its checksum does not match")
-        records: list[Record] = [json.loads(line) for line in lines]
-        if [record["round"] for record in records] != list(range(1, counted + 1)):
+        records: list[Record] = list(map(json.loads, _record_lines(summary, path)))
+        if [record["round"] for record in records] != list(range(1, summary["rounds"] + 1)):
             raise DamagedError(path, "its rounds are out of order")
     return records
+
+
+def _check_records(summary: Record, path: Path) -> None:
+    """Parsing takes ten times as long as the checksum, and finds nothing that it does not."""
+    with reading(path):
+        has_checksum = RECORDS in summary["checksums"]
+        deque(_record_lines(summary, path) if has_checksum else _read_records(summary, path), 0)
+
+
+def _record_lines(summary: Record, path: Path) -> Iterator[bytes]:
+    """Those that count, one at a time. Damage shows once the last has been given."""
+    if not (counted := summary["rounds"]):
+        return
+    digest, found = hashlib.sha256(), 0
+    with path.open("rb") as file:
+        whole = (line.rstrip() + b"\n" for line in file if line.endswith(b"\n") and line.strip())
+        for line in islice(whole, counted):
+            digest.update(line)
+            found += 1
+            yield line
+    if found < counted:
+        raise DamagedError(path, f"it holds {found} of the run's {counted} rounds")
+    if summary["checksums"].get(RECORDS) not in (None, digest.hexdigest()):
+        raise DamagedError(path, "its checksum does not match")
 
 
 def _understood(summary: Record, settings: Mapping[str, Any]) -> Record:

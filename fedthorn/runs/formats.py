@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,12 @@ def check_format(path: Path, kind: str, found: object) -> None:
 def checksum(content: Mapping[str, Any], arrays: Arrays | None = None) -> str:
     digest = hashlib.sha256(json.dumps(content).encode())
     for name, array in sorted((arrays or {}).items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(f"{name} {_name_of(array.dtype)} {array.shape}".encode())
         digest.update(array.reshape(-1).data)
     return digest.hexdigest()
+
+
+_name_of = cache(str)  # NumPy is slow to name a dtype, and a state may hold thousands of arrays
 
 
 def file_checksum(path: Path) -> str:
@@ -92,8 +96,12 @@ def unsealed(path: Path, kind: str, stored: Record, arrays: Arrays | None = None
     return content
 
 
+def json_text(kind: str, content: Mapping[str, Any]) -> str:
+    return json.dumps(sealed(kind, content), indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(sealed(kind, content), indent=2, allow_nan=False) + "\n")
+    write_text(path, json_text(kind, content))
 
 
 def read_json(path: Path, kind: str) -> Record:

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import fedthorn
 from fedthorn.runs.checkpoints import Checkpoint
-from fedthorn.runs.figures import summarise
+from fedthorn.runs.figures import Figures
 from fedthorn.runs.files import replacing, write_text
 from fedthorn.runs.folder import MODEL, RECORDS, SAMPLES, RunFolder, record_line
 from fedthorn.runs.formats import Arrays, Record, contiguous, file_checksum
@@ -25,7 +25,7 @@ class Recorder:
 
     Attributes:
         checkpoint: Where to go on from, until `start`. None means from the beginning.
-        records: One for each finished round.
+        records: Those of the rounds up to there, also until `start`.
         samples: Triggered inputs for the report. A learned trigger's change as the run goes on.
         facts: What the summary holds beside the figures. Changes are written with the next round.
     """
@@ -38,6 +38,7 @@ class Recorder:
         self.checkpoint = folder.last_checkpoint() if resuming else None
         done = self.checkpoint.round if self.checkpoint else 0
         self.records = folder.records()[: done if resuming else None]
+        self._figures = Figures(self.records)
         self.facts = folder.summary()
         self.facts["versions"] = dict(_versions())
         self.clients_history = History.within(folder.private)
@@ -47,14 +48,19 @@ class Recorder:
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
         self._board = TensorBoard(folder.path / "tensorboard") if tensorboard else None
 
+    @property
+    def rounds(self) -> int:
+        """How many are finished."""
+        return self._figures.rounds
+
     def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
         """Put the folder in step with the checkpoint, whose whole `model` this is."""
         self.folder.rewind(self.records, self._summary())
-        self.clients_history.rewind(len(self.records))
+        self.clients_history.rewind(self.rounds)
         self.samples = samples
         if self._board:
             self._board.restart(self.records)
-        self.checkpoint = None  # it is as large as the model, and then some
+        self.checkpoint, self.records = None, []  # they are large, and on disk
         self._publish(model)
 
     def remember(self, span: Span | None, budget: float) -> None:
@@ -70,7 +76,7 @@ class Recorder:
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
-        self.records.append(record)
+        self._figures.add(record)
         self._records_digest.update(line)
         self.folder.checkpoints.save(checkpoint)
         self._publish(model)
@@ -97,7 +103,7 @@ class Recorder:
 
     def _summary(self) -> Record:
         checksums = self._checksums | {RECORDS: self._records_digest.hexdigest()}
-        figures = summarise(self.records)
+        figures = self._figures.to_dict()
         return figures | self.facts | figures | {"checksums": checksums}  # figures come first
 
 

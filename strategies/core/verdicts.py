@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -21,7 +21,7 @@ class Status(StrEnum):
         return self in (Status.ACCEPTED, Status.PARDONED, Status.AGGREGATED)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Verdict:
     """A defense gives the status, reason, score and weight; the client is filled in for it."""
 
@@ -32,8 +32,9 @@ class Verdict:
     client: str = ""
 
     def to_dict(self) -> dict[str, Any]:
-        known = {key: value for key, value in asdict(self).items() if value is not None}
-        return {"client": self.client, **known, "status": str(self.status)}
+        told = {"client": self.client, "status": str(self.status), "reason": self.reason}
+        numbers = {"score": self.score, "weight": self.weight}
+        return told | {key: value for key, value in numbers.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class RoundReport:
         return tuple(verdict for verdict in self.clients if not verdict.status.counted)
 
     def to_dict(self) -> dict[str, Any]:
-        record = asdict(self) | {"clients": [verdict.to_dict() for verdict in self.clients]}
+        record = asdict(replace(self, clients=()))
+        record["clients"] = [verdict.to_dict() for verdict in self.clients]
         return {key: value for key, value in record.items() if value is not None}
 
     def __str__(self) -> str:

@@ -44,7 +44,7 @@ class Follower:
         self._recorder = recorder = AppRecorder.open(self.strategy, initial)
         self._witness = Witness(self.strategy)
         resumed = recorder.checkpoint.parts["model"] if recorder.checkpoint else None
-        self._done = len(recorder.records)
+        self._done = recorder.rounds
         recorder.start(resumed or initial)
         if resumed:
             self._complete(recorder)
@@ -77,7 +77,7 @@ class Follower:
         """The metrics of "train" or "server"."""
         if self._round:
             self._round.metrics[side] = metrics
-        elif self._recorder and not self._recorder.records and metrics is not None:
+        elif self._recorder and not self._recorder.rounds and metrics is not None:
             self._recorder.facts["initial_metrics"] = plain_metrics(metrics)
 
     def hand_back(self, model: Arrays, *, evaluating: bool, resumable: bool = False) -> None:
@@ -91,7 +91,7 @@ class Follower:
         recorder, ended = self._recorder, self._round
         if not (recorder and ended and ended.model is not None):
             return
-        self._round, number = None, len(recorder.records) + 1
+        self._round, number = None, recorder.rounds + 1
         record = report_of(self.strategy, ended.number).to_dict() | {"round": number}
         record |= metric_fields(ended.metrics.get("train"), evaluation, ended.metrics.get("server"))
         record["seconds"] = round(time.perf_counter() - ended.started, 3)

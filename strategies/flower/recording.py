@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fedthorn.errors import InputError, printable
 from fedthorn.runs.checkpoints import Checkpoint
+from fedthorn.runs.figures import APP_METRICS
 from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import Arrays, Record
 from fedthorn.runs.recorder import Recorder
@@ -32,6 +33,10 @@ class AppRecorder(Recorder):
     def __init__(self, strategy: "Defended") -> None:
         super().__init__(folder_of(strategy), tensorboard=strategy.tensorboard)
         self.strategy, self._resumed, self._has_warned = strategy, bool(self.checkpoint), False
+        self._earlier_metrics = {
+            key: {record["round"]: record[key] for record in self.records if key in record}
+            for key in APP_METRICS
+        }
         if self.checkpoint:
             strategy.reports[:] = map(_report, self.records)
             version, state, gauss = self.checkpoint.memory["sampling"]
@@ -61,13 +66,13 @@ class AppRecorder(Recorder):
         return {"sampling": random.getstate()}
 
     def history(self, key: str) -> dict[int, Record]:
-        """One kind of metrics, for each finished round that has them."""
+        """One kind of metrics, for each round from before a resume that has them."""
         initial = self.facts.get("initial_metrics") if key == "server_metrics" else None
-        by_round = {record["round"]: record[key] for record in self.records if key in record}
+        by_round = self._earlier_metrics[key]
         return by_round if initial is None else {0: initial} | by_round
 
     def start(self, model: Arrays, samples: Sequence[Record] = ()) -> None:
-        if model and not self.records and self.strategy.history_mb:
+        if model and not self.rounds and self.strategy.history_mb:
             self.clients_history.save_start(model)
         super().start(model, samples)
 

@@ -6,7 +6,7 @@ from fedthorn.reporting.comparison import write_csv
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
 from fedthorn.reporting.run_page import run_warnings
-from fedthorn.runs.figures import detection, overall_score
+from fedthorn.runs.figures import overall_score, summarise
 from tests.reporting.support import comparison, made_up
 from tests.support import config, run_here
 
@@ -210,8 +210,8 @@ def test_ops_matches_the_papers_table():
 def test_detection_by_hand():
     statuses = ["rejected", "pardoned", "rejected", "rejected", "accepted", "invalid"]
     clients = [{"client": str(at), "status": status} for at, status in enumerate(statuses)]
-    found = detection([{"attackers": ["0", "1", "5"], "clients": clients}])
-    assert found == {"detection_precision": pytest.approx(1 / 3), "detection_recall": 0.5}
+    found = summarise([{"attackers": ["0", "1", "5"], "clients": clients, "seconds": 1}])
+    assert (found["detection_precision"], found["detection_recall"]) == (pytest.approx(1 / 3), 0.5)
 
 
 def test_a_note_says_in_which_rounds_it_arose(tmp_path):
@@ -221,3 +221,18 @@ def test_a_note_says_in_which_rounds_it_arose(tmp_path):
         "In 2 rounds, from round 2: Often.",
         "In round 3: Once.",
     ]
+
+
+def test_the_peak_counts_from_the_first_attack_and_the_mean_over_five_evaluations():
+    successes = [0.9, 0.2, 0.6, None, 0.3, 0.1, 0.3]
+    records = [
+        {"accuracy": success and 0.5, "attack_success": success, "seconds": 1, "clients": []}
+        | {"attackers": ["0"] * (number in (2, 5))}
+        for number, success in enumerate(successes, 1)
+    ]
+    assert summarise(records[:1])["attack_success_peak"] == 0.9
+    found = summarise(records)
+    assert (found["attack_success_peak"], found["attack_success_last5"]) == (
+        0.6,
+        pytest.approx(0.3),
+    )

@@ -9,6 +9,10 @@ from typing import Any
 from fedthorn.errors import InputError, printable
 from fedthorn.tasks.cache import default_data_dir, private_shelf
 
+# How long the Hub may take to answer, where the cache has the model.
+PATIENCE_SECONDS = 3
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+
 
 def library() -> Any:
     """transformers, quiet, and kept from asking the Hub's service to convert a model's weights."""
@@ -20,9 +24,29 @@ def library() -> Any:
     return transformers
 
 
+@lru_cache
+def source(repository: str) -> str:
+    """What to load a model from: its name, or its folder in the cache if the Hub does not answer.
+
+    The libraries would try again and again for each file, even for one that the model never had.
+    """
+    if Path(repository).is_dir():
+        return repository
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    held = None
+    try:
+        copies = (try_to_load_from_cache(repository, name) for name in _WEIGHTS)
+        if held := next((copy for copy in copies if isinstance(copy, str)), None):
+            get_hf_file_metadata(hf_hub_url(repository, "config.json"), timeout=PATIENCE_SECONDS)
+    except Exception:  # the library has no common base for its errors
+        return str(Path(held).parent) if held else repository
+    return repository
+
+
 def model_path(repository: str, name: str) -> Path | None:
     """One of a model's files, fetched if need be. None if the model has no such file."""
-    if (folder := Path(repository)).is_dir():
+    if (folder := Path(source(repository))).is_dir():
         return folder / name if (folder / name).is_file() else None
     from huggingface_hub import errors, hf_hub_download
 

@@ -220,7 +220,7 @@ def test_a_site_killed_in_mid_upload_under_plain_flwr_run(deployment):
 
 @pytest.mark.slow
 def test_whole_distilbert_updates_pass_through_the_proxy(deployment):
-    """Namespaces reach no hub. Cache the model, and set HF_HUB_OFFLINE=1 to spare long waits."""
+    """Namespaces reach no hub. The model must be in the cache."""
     if psutil.virtual_memory().available < 12 << 30:
         pytest.skip("it needs 12 GB of free memory")
     deployment.init("a", "b", "c")

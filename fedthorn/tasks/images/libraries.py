@@ -81,7 +81,8 @@ def _from_transformers(repository: str, side: int, classes: int) -> Any:
     transformers = hub.library()
     maker = transformers.AutoModelForImageClassification
     safe = {"dtype": torch.float32, "trust_remote_code": False}
-    settings = transformers.AutoConfig.from_pretrained(repository, trust_remote_code=False)
+    source = hub.source(repository)
+    settings = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     settings.id2label = {number: str(number) for number in range(classes)}
     settings.label2id = {str(number): number for number in range(classes)}
     settings._attn_implementation = None  # the file could name a kernel to download
@@ -93,7 +94,7 @@ def _from_transformers(repository: str, side: int, classes: int) -> Any:
 
     def loaded() -> Any:
         model, report = maker.from_pretrained(
-            repository,
+            source,
             config=settings,
             use_safetensors=True,
             use_kernels=False,

@@ -60,7 +60,7 @@ def tokenizer(model: str) -> Any:
     advice = "Save the tokenizer beside the model, with tokenizer.save_pretrained(FOLDER)."
     try:
         loaded = hub.library().AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, split_special_tokens=True
+            hub.source(name), trust_remote_code=False, split_special_tokens=True
         )
     except Exception as error:  # the library has no common base for its errors
         raise InputError(f"Cannot load the tokenizer of {name}: {cause(error)} {advice}") from error

@@ -7,7 +7,7 @@ from torch import nn
 
 from fedthorn.config.schema import Config
 from fedthorn.errors import InputError, printable
-from fedthorn.tasks.hub import library
+from fedthorn.tasks.hub import library, source
 from fedthorn.tasks.network import Network
 from fedthorn.tasks.text import lora
 from fedthorn.tasks.text.pretrained import KEPT, repository, tokenizer
@@ -61,7 +61,7 @@ class Transformer(Network):
         builder = getattr(transformers, self.auto_class)
         try:
             settings = transformers.AutoConfig.from_pretrained(
-                name, trust_remote_code=False, **changes
+                source(name), trust_remote_code=False, **changes
             )
             for key, value in settings.to_dict().items():
                 if isinstance(value, float) and ("dropout" in key or key.endswith("pdrop")):
@@ -70,7 +70,7 @@ class Transformer(Network):
             if config.model.startswith(KEPT):
                 return _without_weights(builder, settings)
             model, loading = builder.from_pretrained(
-                name,
+                source(name),
                 config=settings,
                 dtype=torch.float32,
                 use_safetensors=True,

@@ -38,12 +38,13 @@ def cost(*arguments: object) -> Cost:
     with TemporaryDirectory() as cache:
         variables = {"HF_HOME": models, "XDG_CACHE_HOME": cache, "PYTHONPATH": str(ROOT)}
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | variables)
+        pause = 0.02
         while process.poll() is None:
             with suppress(psutil.Error):  # pages that other programs share too count only in RSS
                 peak = max(
                     peak, family_megabytes(process, files=True), process.memory_info().rss / 1e6
                 )
-            time.sleep(0.25)
+            time.sleep(pause := min(0.25, pause * 1.05))
         with suppress(ChildProcessError):
             while os.wait():
                 pass

@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
+from torch.nn import Parameter
 
 from fedthorn.attacks.attack import MEMORY
 from fedthorn.attacks.roles import learns_trigger, unarmed
@@ -62,6 +63,8 @@ class _Experiment(Loop):
         agreed = data.config
         check_classes(config, data.classes)
         self.learner = make_learner(agreed, data)
+        state = self.learner.model.state_dict(keep_vars=True).items()
+        self.frozen = {k for k, v in state if isinstance(v, Parameter) and not v.requires_grad}
         if recorder.checkpoint:
             self.clients.attack_memory = recorder.checkpoint.parts.get(MEMORY, {})
         probe = probe_of(agreed, data, self.clients.attack_memory)

@@ -14,7 +14,6 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 from torch import Tensor, nn
 
 from fedthorn.config import plugins
@@ -24,7 +23,7 @@ from fedthorn.detectors.audit.lessons import Past
 from fedthorn.detectors.audit.subject import Subject
 from fedthorn.errors import InputError, cause
 from fedthorn.runs.folder import MODEL, SUMMARY, RunFolder
-from fedthorn.runs.formats import DamagedError, reading
+from fedthorn.runs.formats import DamagedError
 from fedthorn.runs.history import History
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.numerics.seeds import stream
@@ -73,9 +72,7 @@ class Case:
         if labels is None:
             raise InputError("An audit needs the clean examples' labels.")
         folder.check_file(MODEL)
-        with reading(folder.path / MODEL):
-            model = load_file(folder.path / MODEL)
-        probe = AuditProbe(module, inputs, labels)
+        model, probe = folder.model(), AuditProbe(module, inputs, labels)
         form, stored = probe.form(decode), History.within(folder.private).start()
         start = stored or {name: np.zeros_like(array) for name, array in model.items()}
         leads = None if suspects is None else _few(probe.like_the_examples(suspects, form))

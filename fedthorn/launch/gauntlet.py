@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
-from safetensors.numpy import load_file
-
 from fedthorn.attacks import make_attack
 from fedthorn.attacks.backdoor import Backdoor
 from fedthorn.attacks.roles import coalition, learns_trigger, unarmed
@@ -23,7 +21,7 @@ from fedthorn.launch.resolve import resolve
 from fedthorn.launch.suite import Case
 from fedthorn.reporting.gauntlet import GAUNTLET, Cell, Index
 from fedthorn.reporting.run_sentences import protection
-from fedthorn.runs.folder import MODEL, RunFolder
+from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import DamagedError
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.data import prepare, split_rows
@@ -106,7 +104,7 @@ def with_unaided_success(index: Index, plan: Plan, out: Path) -> Index:
         config = configs[cell.fedavg]
         data = prepare(config)
         learner = make_learner(configs[cell.never_attacked], data)
-        learner.load(load_file(clean.path / MODEL))
+        learner.load(clean.model())
         evaluator = Evaluator(learner, data.test, probe_of(config, data), config.source_class)
         return replace(cell, unaided=evaluator.measure()["attack_success"])
 

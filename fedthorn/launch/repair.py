@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
 from torch import nn
 
 from fedthorn.attacks.attack import MEMORY
@@ -24,7 +23,7 @@ from fedthorn.launch.audit_case import Case, OwnRun, split
 from fedthorn.reporting.report import write_report
 from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.copies import copied_run
-from fedthorn.runs.folder import MODEL, RunFolder
+from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import Record
 from fedthorn.runs.history import History
 from fedthorn.runs.recorder import Recorder
@@ -147,13 +146,13 @@ def _append(folder: RunFolder, record: Record, model: Model, repair: Record) -> 
         state = folder.last_checkpoint() or state
     folder.checkpoints.remove(folder.checkpoints.rounds())
     History.within(folder.private).rewind(0)
-    settings, whole = folder.settings(), load_file(folder.path / MODEL)
+    settings, whole = folder.settings(), folder.model()
     if "rounds" in settings:
         settings["rounds"] = record["round"]
     folder.restart(settings, folder.records(), folder.summary() | {"repair": repair})
     recorder = Recorder(folder, resuming=False)
     checkpoint = Checkpoint(record["round"], {**state.parts, "model": model}, state.memory)
-    recorder.add(record, checkpoint, whole | dict(model))
+    recorder.add(record, checkpoint, {**whole, **model})
     recorder.finish()
 
 

@@ -12,7 +12,7 @@ from fedthorn.errors import InputError, unknown
 from fedthorn.launch.resolve import resolve
 from fedthorn.runs.copies import copied_run
 from fedthorn.runs.figures import summarise
-from fedthorn.runs.folder import MODEL, SUMMARY, RunFolder
+from fedthorn.runs.folder import MODEL, MODEL_HALVES, SUMMARY, RunFolder
 from fedthorn.runs.formats import DamagedError
 from fedthorn.runs.given import read_given, resumed_settings
 from fedthorn.runs.history import History
@@ -94,8 +94,9 @@ class Rollback:
             records, summary = new.records()[: self.to], new.summary()
             new.checkpoints.remove(n for n in new.checkpoints.rounds() if n > self.to)
             History.within(new.private).rewind(self.to)
-            (new.path / MODEL).unlink(missing_ok=True)
-            summary["checksums"].pop(MODEL, None)
+            for name in (MODEL, *MODEL_HALVES):
+                (new.path / name).unlink(missing_ok=True)
+                summary["checksums"].pop(name, None)
             if summary.get("repair", {}).get("round", 0) > self.to:
                 del summary["repair"]
             rollback = {"to": self.to, "without": list(self.without)}

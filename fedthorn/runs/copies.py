@@ -8,9 +8,19 @@ from pathlib import Path
 
 from fedthorn.errors import InputError
 from fedthorn.runs.files import filling
-from fedthorn.runs.folder import CONFIG, MODEL, MODEL_FILES, RECORDS, SAMPLES, SUMMARY, RunFolder
+from fedthorn.runs.folder import (
+    CONFIG,
+    MODEL,
+    MODEL_FILES,
+    MODEL_HALVES,
+    RECORDS,
+    SAMPLES,
+    SUMMARY,
+    RunFolder,
+)
 
-_PARTS = (CONFIG, SUMMARY, RECORDS, MODEL, MODEL_FILES, SAMPLES, "checkpoints", "private")
+_PARTS: tuple[str, ...] = (CONFIG, SUMMARY, RECORDS, SAMPLES, "checkpoints", "private")
+_PARTS += (MODEL, *MODEL_HALVES, MODEL_FILES)
 
 
 @contextmanager

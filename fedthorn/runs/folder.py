@@ -32,6 +32,7 @@ from fedthorn.runs.checkpoints import Checkpoint, Checkpoints
 from fedthorn.runs.files import remove_scratch_files, write_text
 from fedthorn.runs.formats import (
     FORMATS,
+    Arrays,
     DamagedError,
     file_checksum,
     json_text,
@@ -43,6 +44,8 @@ from fedthorn.runs.model_files import check_model_files
 
 SUMMARY, RECORDS, CONFIG = "summary.json", "rounds.jsonl", "config.toml"
 MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
+# These stand in for MODEL until the last round, if most of it never changes.
+MODEL_HALVES = FROZEN, TRAINED = "model-frozen.safetensors", "model-trained.safetensors"
 MODEL_FILES, SAVED_MODEL = "model-files", "saved_model"  # a folder, and its entry in the summary
 FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
 _TRAINING_LOCK = ".training.lock"
@@ -63,6 +66,13 @@ def fresh_path(label: str) -> Path:
     except FileExistsError:
         return Path(tempfile.mkdtemp(prefix=f"{stem}-", dir="runs"))
     return Path("runs", stem)
+
+
+def files_of_model(path: Path) -> list[Path]:
+    """A weights file itself, or the two that stand in for an unfinished run's."""
+    halves = [path.with_name(name) for name in MODEL_HALVES]
+    is_split = path.name == MODEL and not path.exists() and any(map(Path.exists, halves))
+    return halves if is_split else [path]
 
 
 def record_line(record: Record) -> bytes:
@@ -142,15 +152,24 @@ class RunFolder:
         with reading(path):
             return list(json.loads(path.read_text(encoding="utf-8"))) if path.is_file() else []
 
+    def model(self) -> Arrays:
+        """The latest whole model."""
+        arrays = {}
+        for path in files_of_model(self.path / MODEL):
+            with reading(path):
+                arrays |= load_file(path)
+        return arrays
+
     def check_file(self, name: str) -> None:
         """Refuse the model or the samples unless they are what the run wrote."""
         summary = self.summary()
         if self.checkpoints.file(summary["rounds"] + 1).exists():
             return  # stopped between this file and the summary of that round
-        written = summary["checksums"].get(name)
-        with reading(self.path / name):
-            if written and written != file_checksum(self.path / name):
-                raise DamagedError(self.path / name, "its checksum does not match")
+        for path in files_of_model(self.path / name):
+            written = summary["checksums"].get(path.name)
+            with reading(path):
+                if written and written != file_checksum(path):
+                    raise DamagedError(path, "its checksum does not match")
 
     def check_model_files(self) -> None:
         if entry := self.summary().get(SAVED_MODEL):
@@ -239,7 +258,7 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.checkpoints.rounds():
             raise DamagedError(self.path / SUMMARY, "it is missing", "Start a new run elsewhere.")
-        ours = (CONFIG, RECORDS, MODEL, MODEL_FILES, REPORT)
+        ours = (CONFIG, RECORDS, MODEL, *MODEL_HALVES, MODEL_FILES, REPORT)
         if self.path.is_file() or any((self.path / name).exists() for name in ours):
             raise InputError(f"{self.path} holds files that a run would overwrite.")
 
@@ -333,21 +352,20 @@ class RunFolder:
         return _understood(summary, written)
 
     def _check_model(self, summary: Record) -> None:
-        if MODEL in summary["checksums"]:
+        if files_of_model(self.path / MODEL)[0].name in summary["checksums"]:
             self.check_file(MODEL)
-        elif summary["rounds"]:
-            with reading(self.path / MODEL):
-                load_file(self.path / MODEL)
+        elif summary["rounds"] and "rollback" not in summary:  # which leaves it to the next start
+            self.model()
 
     def _read_checkpoint(self, number: int) -> Checkpoint:
         checkpoint = self.checkpoints.load(number)
         if checkpoint.format != 1:
             return checkpoint
         # With no checksum, the published model is the only witness of the last checkpoint.
-        published = {}
+        published: Arrays = {}
         if number == self.summary()["rounds"] == self.checkpoints.rounds()[-1]:
-            with suppress(DamagedError), reading(self.path / MODEL):
-                published = load_file(self.path / MODEL)
+            with suppress(DamagedError):
+                published = self.model()
         model = checkpoint.parts["model"]
         if not all(np.array_equal(model[k], published[k]) for k in model.keys() & published.keys()):
             problem = f"it disagrees with {MODEL}, unless that is the damaged one"

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib.metadata import version
 
@@ -14,7 +14,16 @@ import fedthorn
 from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.figures import Figures
 from fedthorn.runs.files import replacing, write_text
-from fedthorn.runs.folder import MODEL, RECORDS, SAMPLES, RunFolder, record_line
+from fedthorn.runs.folder import (
+    FROZEN,
+    MODEL,
+    MODEL_HALVES,
+    RECORDS,
+    SAMPLES,
+    TRAINED,
+    RunFolder,
+    record_line,
+)
 from fedthorn.runs.formats import Arrays, Record, contiguous, file_checksum
 from fedthorn.runs.history import History, Span
 from fedthorn.runs.tensorboard import TensorBoard
@@ -27,6 +36,8 @@ class Recorder:
         checkpoint: Where to go on from, until `start`. None means from the beginning.
         records: Those of the rounds up to there, also until `start`.
         samples: Triggered inputs for the report. A learned trigger's change as the run goes on.
+        frozen: The names of the model's arrays that never change. If they are most of it, they
+            are written once, in a file of their own, until this is emptied for the last round.
         facts: What the summary holds beside the figures. Changes are written with the next round.
     """
 
@@ -43,6 +54,7 @@ class Recorder:
         self.facts["versions"] = dict(_versions())
         self.clients_history = History.within(folder.private)
         self._checksums: dict[str, str] = {} if resuming else dict(self.facts["checksums"])
+        self.frozen: Collection[str] = ()
         self.samples: Sequence[Record] = ()
         self._stored_samples: Sequence[Record] = self.samples
         self._records_digest = hashlib.sha256(b"".join(map(record_line, self.records)))
@@ -96,15 +108,36 @@ class Recorder:
             write_text(self.folder.path / SAMPLES, json.dumps(self.samples))
             self._checksums[SAMPLES] = file_checksum(self.folder.path / SAMPLES)
             self._stored_samples = self.samples
-        with replacing(self.folder.path / MODEL) as scratch:
-            save_file(contiguous(model), scratch, {"format": "pt"})
-            self._checksums[MODEL] = file_checksum(scratch)
+        frozen = {name: array for name, array in model.items() if name in self.frozen}
+        trained = {name: array for name, array in model.items() if name not in frozen}
+        if _size(frozen) > _size(trained):
+            if FROZEN not in self._checksums:
+                self._save(FROZEN, frozen)
+            self._save(TRAINED, trained)
+            self._remove(MODEL)
+        else:
+            self._save(MODEL, model)
+            self._remove(*MODEL_HALVES)
         self.mark("interrupted")
+
+    def _save(self, name: str, arrays: Arrays) -> None:
+        with replacing(self.folder.path / name) as scratch:
+            save_file(contiguous(arrays), scratch, {"format": "pt"})
+            self._checksums[name] = file_checksum(scratch)
+
+    def _remove(self, *names: str) -> None:
+        for name in names:
+            (self.folder.path / name).unlink(missing_ok=True)
+            self._checksums.pop(name, None)
 
     def _summary(self) -> Record:
         checksums = self._checksums | {RECORDS: self._records_digest.hexdigest()}
         figures = self._figures.to_dict()
         return figures | self.facts | figures | {"checksums": checksums}  # figures come first
+
+
+def _size(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values())
 
 
 @cache

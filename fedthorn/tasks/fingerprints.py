@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedthorn.config.plugins import plugin_files
 from fedthorn.config.schema import Config
+from fedthorn.runs.folder import files_of_model
 from fedthorn.tasks.cache import cached, files_in, versions
 from fedthorn.tasks.catalog import is_path, task_of
 from fedthorn.tasks.init import weights_file
@@ -24,12 +25,17 @@ def fingerprints(config: Config) -> dict[str, str]:
     parts = {
         "dataset": task.data_files(config),
         "model": task.model_files(config),
-        "init": {"": weights_file(config.init)} if config.init else {},
+        "init": _init_files(config.init) if config.init else {},
         "plugins": plugin_files(config),
         "gate": files_in(Path(config.gate)),
         "reference": _reference_files(config),
     }
     return {part: _fingerprint(files) for part, files in parts.items() if files}
+
+
+def _init_files(init: str) -> Mapping[str, Path]:
+    first, *others = files_of_model(weights_file(init))
+    return {"": first} | {path.name: path for path in others}
 
 
 def _reference_files(config: Config) -> Mapping[str, Path]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedthorn.config.schema import Config, Mark
 from fedthorn.errors import InputError, printable
-from fedthorn.runs.folder import MODEL, RunFolder
+from fedthorn.runs.folder import MODEL, RunFolder, files_of_model
 from fedthorn.tasks import labels, trust
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.saved_model import SavedModel
@@ -15,7 +15,7 @@ def weights_file(init: str) -> Path:
     path = Path(init)
     if not path.exists():
         raise InputError(f"init={printable(init, 500)} does not exist.")
-    if path.is_dir() and not (path / MODEL).is_file():
+    if path.is_dir() and not all(map(Path.is_file, files_of_model(path / MODEL))):
         raise InputError(f"init={path} has no {MODEL}. Name one run's folder, or a weights file.")
     return path / MODEL if path.is_dir() else path
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedthorn.errors import InputError, printable
+from fedthorn.runs.folder import files_of_model
 
 # Of our checkpoints, and of modules that were saved from DataParallel or torch.compile.
 _PREFIXES = ("model/", "module.", "_orig_mod.")
@@ -62,7 +63,7 @@ def _paired(
 
 def _read(path: Path, own: Collection[str]) -> dict[str, Tensor]:
     try:
-        stored = load_file(path)
+        stored = {k: v for file in files_of_model(path) for k, v in load_file(file).items()}
     except (OSError, SafetensorError) as error:
         raise InputError(
             f"Cannot read {path} as safetensors: {printable(error)}. Pickled weights (.pt, .pth, "

@@ -3,7 +3,7 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -27,6 +27,8 @@ class Loop(ABC):
     """Trains, measures and records each round. Subclasses reach the clients and measure."""
 
     samples: Sequence[Record] = ()
+    # The names of the arrays of the `published` model that no round changes.
+    frozen: Collection[str] = ()
 
     def __init__(self, strategy: "Defended", grid: Grid, recorder: Recorder | None) -> None:
         self.strategy, self.grid, self.recorder = strategy, grid, recorder
@@ -69,6 +71,7 @@ class Loop(ABC):
                 log.info("fedthorn: going on after round %d", done)
             del checkpoint
             recorder.facts |= self.facts()
+            recorder.frozen = self.frozen if done < rounds else ()
             recorder.start(self.published(decode(arrays)), self.samples)
         for number in range(done + 1, rounds + 1):
             log.info("")
@@ -79,6 +82,7 @@ class Loop(ABC):
             if recorder:
                 record |= figures | {"notes": [*record["notes"], *figures.get("notes", ())]}
                 record["seconds"] = round(time.perf_counter() - started, 3)
+                recorder.frozen = self.frozen if number < rounds else ()
                 self._record(recorder, record, decode(arrays))
         if recorder:
             recorder.finish()

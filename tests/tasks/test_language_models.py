@@ -19,6 +19,7 @@ from fedthorn import InputError, Reference, aggregate, load_model
 from fedthorn.attacks.scenarios import probe_of
 from fedthorn.cli.main import app
 from fedthorn.launch.preflight import preflight
+from fedthorn.runs.folder import RunFolder
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.generation.rows import Exchange
 from fedthorn.tasks.learner import make_learner
@@ -225,6 +226,36 @@ def test_a_classifier_goes_on_with_adapters_and_is_exported_merged(tmp_path):
         assert ours["confidence"] == pytest.approx([answer["score"] for answer in theirs], abs=1e-4)
         confidences.append(ours["confidence"])
     assert confidences[0] != pytest.approx(confidences[1], abs=1e-3)
+
+
+def test_frozen_weights_are_written_once_and_an_unfinished_run_is_whole(tmp_path):
+    settings, seen = asking(tmp_path, PAIRS[::4], local_epochs=1, rounds=3), set()
+    out, stopped = tmp_path / "run", tmp_path / "stopped"
+
+    def watch(client, number, content):
+        seen.add((out / "model-frozen.safetensors").stat().st_ctime_ns)
+        assert all(".lora_" in name for name in load_file(out / "model-trained.safetensors"))
+        if number == 3 and not stopped.exists():
+            shutil.copytree(out, stopped)
+        return content
+
+    run = run_here(out, watch, **settings)
+    assert len(seen) == 1
+    assert [path.name for path in out.glob("*.safetensors")] == ["model.safetensors"]
+    assert run.damage() == RunFolder(stopped).damage() == []
+
+    shorter = run_here(tmp_path / "shorter", **settings | {"rounds": 2})
+    begun = run_here(tmp_path / "begun", **settings | {"rounds": 1, "init": stopped})
+    alike = run_here(tmp_path / "alike", **settings | {"rounds": 1, "init": shorter.path})
+    assert model_bytes(begun) == model_bytes(alike)
+    ours, theirs = (load_model(path).module.state_dict() for path in (stopped, shorter.path))
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+
+    (stopped / "model-frozen.safetensors").unlink()
+    with pytest.raises(InputError, match=r"model-frozen\.safetensors is damaged"):
+        load_model(stopped)
+    for path in stopped, shorter.path:
+        assert model_bytes(run_here(path, **settings)) == model_bytes(run)
 
 
 @pytest.mark.parametrize("began_at_zero", [True, False])

@@ -8,11 +8,8 @@ from contextlib import contextmanager
 from fedthorn.deploy.activity import Activity
 from fedthorn.deploy.federation import Federation
 from fedthorn.errors import InputError
-from fedthorn.reporting.report import write_report
+from fedthorn.reporting.live import LiveReport
 from fedthorn.runs.folder import RunFolder
-
-# The report grows with the run, so it is written only as often as this share of the time allows.
-REPORT_SHARE = 0.1
 
 log = logging.getLogger("flwr")
 
@@ -22,7 +19,7 @@ class Bulletin:
         self.folder, self.flower_run = folder, flower_run
         self.federation = Federation.hosting_this_run()
         self._since: float | None = None
-        self._reported_rounds, self._next_report = -1, 0.0
+        self._reported_rounds, self._report = -1, LiveReport(folder.path)
 
     def show(self, awaited: list[str]) -> None:
         """The report is brought up to date here, since the server is idle while sites train."""
@@ -31,16 +28,14 @@ class Bulletin:
             note = Activity(str(self.folder.path), self.flower_run, awaited, self._since or 0)
             with _never_failing():
                 note.write(self.federation)
-        is_due = awaited and time.monotonic() >= self._next_report
+        is_due = awaited and self._report.is_due
         if is_due and self.folder.summary()["rounds"] != self._reported_rounds:
             self.report()
 
     def report(self) -> None:
-        began, work = time.monotonic(), time.thread_time()
         with _never_failing():
             self._reported_rounds = self.folder.summary()["rounds"]
-            write_report(self.folder.path, verify_checkpoints=False)
-        self._next_report = began + (time.thread_time() - work) / REPORT_SHARE
+            self._report.write()
 
 
 @contextmanager

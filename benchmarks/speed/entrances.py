@@ -127,15 +127,15 @@ def _cost(command: Command, times: int) -> Cost:
             _cost(makers[name], times)
         elif name in INPUTS and not Path(name).exists() and command is not _FEDERATION:
             INPUTS[name](Path(name), times)
-    with _serving(needed=_title(command) in ("deploy status", "deploy ping")):
-        return cost(*FEDTHORN[1:], *words, *(["--out", command.out] if command.out else []))
+    arguments = [*FEDTHORN[1:], *words, *(["--out", command.out] if command.out else [])]
+    if _title(command) not in ("deploy status", "deploy ping"):
+        return cost(*arguments)
+    with _serving():
+        return entrances_python.apart(cost, *arguments)  # or it would wait for the server too
 
 
 @contextmanager
-def _serving(*, needed: bool) -> Iterator[None]:
-    if not needed:
-        yield
-        return
+def _serving() -> Iterator[None]:
     with (
         Path("server.log").open("wb") as log,
         kept([*FEDTHORN, "deploy", "server", "federation"], cwd=Path.cwd(), output=log) as server,

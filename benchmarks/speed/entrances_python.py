@@ -129,8 +129,12 @@ CALLS = {
 
 
 def cost(name: str, times: int) -> Cost:
+    return apart(_cost_here, name, times)
+
+
+def apart(measure: Callable[..., Cost], *arguments: object) -> Cost:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(_cost_here, name, times).result()
+        return process.submit(measure, *arguments).result()
 
 
 def _cost_here(name: str, times: int) -> Cost:

@@ -77,7 +77,8 @@ def _conclude(folder: RunFolder) -> None:
     from fedthorn.reporting.run_page import run_warnings
     from fedthorn.reporting.run_sentences import run_headline
 
-    report, summary, records = write_report(folder.path), folder.summary(), folder.records()
+    report = write_report(folder.path)
+    summary, records = folder.summary(), folder.records(brief=True)
     lines = run_warnings(summary, records)
     if summary["status"] == "completed":
         lines.append(run_headline(folder.settings(), summary, records))

@@ -11,14 +11,14 @@ from fedthorn.reporting.cautions import cautions, class_name, lost_classes
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.run_sentences import run_headline
 from fedthorn.runs.figures import APP_METRICS, summarise
-from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.folder import WHOLE_VERDICTS, RunFolder
 from fedthorn.runs.formats import DamagedError, Record
 
 COUNTED, EXCLUDED = ("accepted", "pardoned", "aggregated"), ("rejected", "invalid", "no-reply")
 MAX_METRIC_CHARTS = 24
 MAX_CLASS_LINES = 50
 MAX_NAMED_CLASSES = 7
-MAX_CELLS = 60_000
+MAX_CELLS = WHOLE_VERDICTS
 CURVES = {
     "accuracy": "Accuracy",
     "attack_success": "Attack success",
@@ -87,7 +87,7 @@ def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str
 
 
 def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any]:
-    settings, records, samples = folder.settings(), folder.records(), []
+    settings, records, samples = folder.settings(), folder.records(brief=True), []
     summary = folder.summary() | summarise(records)
     with suppress(DamagedError):  # it is among the damage, and the page does without
         samples = folder.samples()

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,6 +48,7 @@ MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
 MODEL_HALVES = FROZEN, TRAINED = "model-frozen.safetensors", "model-trained.safetensors"
 MODEL_FILES, SAVED_MODEL = "model-files", "saved_model"  # a folder, and its entry in the summary
 FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
+WHOLE_VERDICTS = 60_000
 _TRAINING_LOCK = ".training.lock"
 
 # Digests of the user's own files: under the key that names them, and all code under "plugins".
@@ -126,9 +127,12 @@ class RunFolder:
             return found.st_ino, found.st_size, found.st_mtime_ns
         return object()
 
-    def records(self) -> list[Record]:
-        """The record of each round that the summary counts."""
-        return self._first_sound(RECORDS, partial(_read_records, self.summary()))
+    def records(self, *, brief: bool = False) -> list[Record]:
+        """The record of each round that the summary counts.
+
+        If `brief`, all but the latest `WHOLE_VERDICTS` hold only a client and a status.
+        """
+        return self._first_sound(RECORDS, partial(_read_records, self.summary(), brief=brief))
 
     def settings(self) -> Record:
         """What the run was made with. Its config.toml may be edited where resuming allows it."""
@@ -381,12 +385,27 @@ def _read_summary(path: Path) -> Record:
     return summary
 
 
-def _read_records(summary: Record, path: Path) -> list[Record]:
+def _read_records(summary: Record, path: Path, *, brief: bool = False) -> list[Record]:
     with reading(path):
-        records: list[Record] = list(map(json.loads, _record_lines(summary, path)))
+        parsed: Iterator[Record] = map(json.loads, _record_lines(summary, path))
+        records = _briefly(parsed) if brief else list(parsed)
         if [record["round"] for record in records] != list(range(1, summary["rounds"] + 1)):
             raise DamagedError(path, "its rounds are out of order")
     return records
+
+
+def _briefly(records: Iterator[Record]) -> list[Record]:
+    """Verdicts that are then alike are one object, so an old one takes eight bytes."""
+    shared = cache(lambda client, status: {"client": client, "status": status})
+    older, latest, whole = list[Record](), deque[Record](), 0
+    for record in records:
+        latest.append(record)
+        whole += len(record["clients"])
+        while whole - len(latest[0]["clients"]) >= WHOLE_VERDICTS:
+            older.append(old := latest.popleft())
+            whole -= len(old["clients"])
+            old["clients"] = [shared(v["client"], v["status"]) for v in old["clients"]]
+    return [*older, *latest]
 
 
 def _check_records(summary: Record, path: Path) -> None:

@@ -2,10 +2,12 @@
 
 import time
 from dataclasses import dataclass, field
+from threading import Timer
 from typing import TYPE_CHECKING
 
 from fedthorn.errors import InputError
 from fedthorn.runs.checkpoints import Checkpoint
+from fedthorn.runs.folder import RECORDS
 from fedthorn.runs.formats import Arrays, Record
 from fedthorn.strategies.flower.app_metrics import Metrics, metric_fields, plain_metrics, revived
 from fedthorn.strategies.flower.loop import report_of
@@ -14,6 +16,10 @@ from fedthorn.strategies.flower.witness import Witness
 
 if TYPE_CHECKING:
     from fedthorn.strategies.flower.defended import Defended
+
+# Records of up to this size take a tenth of a second to report on.
+SHORT_RUN_BYTES = 500_000
+PAUSE_SECONDS = 0.5
 
 
 @dataclass
@@ -38,6 +44,7 @@ class Follower:
         self._recorder: AppRecorder | None = None
         self._round: _Round | None = None
         self._witness: Witness | None = None
+        self._late_report: Timer | None = None
 
     def open(self, initial: Arrays) -> Arrays | None:
         """For a loop that takes its first model from us. Returns the one to resume from, if any."""
@@ -61,6 +68,9 @@ class Follower:
     def begin(self, number: int, model: Arrays) -> None:
         if self._round:  # a loop that never evaluates
             self.hand_back(model, evaluating=False)
+        if self._late_report:
+            self._late_report.cancel()
+            self._late_report.join()
         if self._recorder is None:
             folder = folder_of(self.strategy)
             if self.strategy.resume and folder.holds_run and folder.summary()["rounds"]:
@@ -103,7 +113,13 @@ class Follower:
         recorder.add(record, checkpoint, ended.model)
         self._complete(recorder)
 
-    @staticmethod
-    def _complete(recorder: AppRecorder) -> None:
+    def _complete(self, recorder: AppRecorder) -> None:
+        """A long run's report is not written in every round, but once no further round follows."""
         recorder.mark("completed")
-        recorder.write_report()
+        is_short = (recorder.folder.path / RECORDS).stat().st_size < SHORT_RUN_BYTES
+        if is_short or recorder.report.is_due:
+            recorder.report.write()
+        else:
+            self._late_report = Timer(PAUSE_SECONDS, recorder.report.write)
+            self._late_report.daemon = False  # so that the program's end waits for it
+            self._late_report.start()

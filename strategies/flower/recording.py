@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from pathlib import Path
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from fedthorn.errors import InputError, printable
@@ -17,6 +17,7 @@ from fedthorn.runs.recorder import Recorder
 from fedthorn.strategies.core.verdicts import GateReport, RoundReport, Status, Verdict
 
 if TYPE_CHECKING:
+    from fedthorn.reporting.live import LiveReport
     from fedthorn.strategies.flower.defended import Defended
 
 _ELSEWHERE = "Choose another folder for out."
@@ -87,10 +88,11 @@ class AppRecorder(Recorder):
             )
         super().add(record, checkpoint, model)
 
-    def write_report(self) -> Path:
-        from fedthorn.reporting.report import write_report
+    @cached_property
+    def report(self) -> "LiveReport":
+        from fedthorn.reporting.live import LiveReport
 
-        return write_report(self.folder.path, verify_checkpoints=False)
+        return LiveReport(self.folder.path)
 
 
 def _settings(strategy: "Defended") -> Record:

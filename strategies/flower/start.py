@@ -45,7 +45,7 @@ def start(
         if strategy.out:
             stack.enter_context(exclusively(folder_of(strategy).path, "run"))
             recorder = AppRecorder.open(strategy, decode(initial_arrays), num_rounds)
-            stack.callback(lambda: log.info("fedthorn: the report is %s", recorder.write_report()))
+            stack.callback(lambda: log.info("fedthorn: the report is %s", recorder.report.write()))
             stack.enter_context(recorder.folder.training())
         loop = _AppLoop(strategy, grid, recorder, timeout, evaluate_fn)
         if train_config is not None:

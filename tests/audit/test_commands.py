@@ -132,13 +132,14 @@ def test_a_site_repairs_its_copy_on_its_own_data(run, tmp_path):
     assert fooled(tmp_path / "repaired", tmp_path) < 0.05
 
 
-def test_a_rollback_equals_the_run_in_which_they_left_at_that_round(run, settings, tmp_path):
+def test_a_rollback_equals_the_run_in_which_they_left_then(run, settings, tmp_path, caplog):
     before, attackers = files(run.path), run.summary()["attackers"]
     rolled, twin = RunFolder(tmp_path / "rolled"), tmp_path / "twin"
     said = fedthorn(
         "rollback", run.path, "--without", ",".join(attackers), "--to", 7, "--out", rolled.path
     )
     assert "back to round 6" in said
+    assert "damaged" not in caplog.text
     assert files(run.path) == before
     assert rolled.damage() == []
     run_here(twin, **settings | {"rounds": 6})

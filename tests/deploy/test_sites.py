@@ -341,7 +341,7 @@ def test_revoked_sites_do_not_count_in_mid_run_or_on_resuming(tmp_path, hosting)
 
 
 def test_the_status_and_the_report_follow_a_run(tmp_path, hosting, monkeypatch):
-    monkeypatch.setattr("fedthorn.server_app.bulletin.REPORT_SHARE", float("inf"))
+    monkeypatch.setattr("fedthorn.reporting.live.REPORT_SHARE", float("inf"))
     report, seen = tmp_path / "out/report.html", []
 
     def status(running):

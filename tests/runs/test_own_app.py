@@ -30,6 +30,7 @@ from safetensors.numpy import load_file
 from tensorboardX.proto.event_pb2 import Event
 
 from fedthorn import Defended, InputError, Thorn
+from fedthorn.reporting.report import write_report
 from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.flower.wire import decode, encode
 from tests.runs.conftest import TINY, fedthorn
@@ -173,6 +174,32 @@ def test_inside_a_privacy_wrapper_only_noised_arrays_are_stored(tmp_path):
     assert stored_in_private(tmp_path) == ["start.safetensors"]
     with pytest.raises(InputError, match="cannot be resumed"):
         train(private(resume=True))
+
+
+def test_a_slow_report_inside_a_wrapper_is_written_once_the_rounds_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedthorn.strategies.flower.follower.SHORT_RUN_BYTES", 0)
+    monkeypatch.setattr("fedthorn.reporting.live.REPORT_SHARE", 1e-9)
+    pages = set()
+
+    def before(number):
+        if number > 1:
+            pages.add((tmp_path / "report.html").read_text())
+
+    inner = Thorn(out=tmp_path)
+    train(DifferentialPrivacyServerSideFixedClipping(inner, 1.0, 1.0, 8), 4, before=before)
+    inner.follower._late_report.join()
+    assert len(pages) == 1
+    assert "in 4 rounds" in (tmp_path / "report.html").read_text()
+
+
+def test_a_long_runs_report_needs_only_its_latest_reasons(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedthorn.reporting.run_page.MAX_CELLS", 20)
+    train(Thorn(out=tmp_path), 5)
+    page = (tmp_path / "report.html").read_text()
+    monkeypatch.setattr("fedthorn.runs.folder.WHOLE_VERDICTS", 20)
+    records = RunFolder(tmp_path).records(brief=True)
+    assert ["reason" in record["clients"][0] for record in records] == [False] * 2 + [True] * 3
+    assert write_report(tmp_path).read_text() == page
 
 
 class Site(ClientProxy):

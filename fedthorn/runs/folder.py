@@ -158,7 +158,7 @@ class RunFolder:
 
     def model(self) -> Arrays:
         """The latest whole model."""
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for path in files_of_model(self.path / MODEL):
             with reading(path):
                 arrays |= load_file(path)

@@ -119,6 +119,12 @@ def write_arrays(path: Path, kind: str, arrays: Arrays, facts: Mapping[str, Any]
         save_file(arrays, scratch, {"fedthorn": json.dumps(sealed(kind, facts, arrays))})
 
 
+def shape_in(path: Path, name: str) -> list[int]:
+    """Of one array, from the file's header alone."""
+    with reading(path), safe_open(path, "numpy") as file:
+        return list(file.get_slice(name).get_shape())
+
+
 def read_arrays(path: Path, kind: str) -> tuple[Arrays, Record]:
     with reading(path), safe_open(path, "numpy") as file:
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

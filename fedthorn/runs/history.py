@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.runs.checkpoints import kept_rounds
-from fedthorn.runs.formats import Arrays, DamagedError, read_arrays, reading, write_arrays
+from fedthorn.runs.formats import Arrays, DamagedError, read_arrays, reading, shape_in, write_arrays
 
 # Sketches that are any narrower tell clients apart too poorly, so old spans go instead.
 NARROWEST = 1 << 10
@@ -73,8 +73,9 @@ class History:
         """Store the newest round, merge what is due, and narrow everything to `budget` bytes."""
         self.path.mkdir(exist_ok=True)
         older = self._listed()
-        if older and (newest := self._load(*older[-1])):
-            span = span.at_most(newest.width)
+        if older:
+            with suppress(DamagedError):
+                span = span.at_most(shape_in(self._file(*older[-1]), "sums")[-1])
         for before, last in pairwise([0, *sorted(kept_rounds(span.last))]):
             if len(parts := [part for part in older if before < part[1] <= last]) > 1:
                 self._merge(parts)
@@ -95,11 +96,14 @@ class History:
 
     def save(self, span: Span) -> None:
         """A byte for each value: that rounding is small beside a sketch's own noise."""
-        steps = np.abs(span.sums).max(axis=1, keepdims=True, initial=1e-30) / 127
-        arrays = {"sums": np.rint(span.sums / steps).astype(np.int8), "steps": steps}
+        sums, steps = np.empty(span.sums.shape, np.int8), np.empty((len(span.sums), 1), np.float32)
+        for row, values in enumerate(span.sums):  # which then stay in the processor's cache
+            steps[row] = np.abs(values).max(initial=1e-30) / 127
+            sums[row] = np.rint(values / steps[row])
+        arrays: Arrays = {"sums": sums, "steps": steps, "turns": span.turns}
         facts = {"clients": list(span.clients), "arrays": list(span.arrays), "key": span.key}
         file = self._file(span.first, span.last)
-        write_arrays(file, "history", arrays | {"turns": span.turns}, facts)
+        write_arrays(file, "history", arrays, facts)
 
     def save_start(self, model: Arrays) -> None:
         """For a run whose first model cannot be built again from its settings."""
@@ -153,6 +157,7 @@ def joined(spans: Sequence[Span]) -> Span:
     sums, turns = np.zeros((len(names), width), np.float32), np.zeros(len(names), np.int64)
     for span in spans:
         rows = [place[client] for client in span.clients]
-        sums[rows] += span.at_most(width).sums
+        for row, values in zip(rows, span.at_most(width).sums, strict=True):
+            sums[row] += values
         turns[rows] += span.turns
     return replace(newest, first=spans[0].first, clients=names, sums=sums, turns=turns)

@@ -49,6 +49,6 @@ class Witness:
 def _direction(updates: Updates, key: int, width: int, model: Model) -> NDArray[np.float32]:
     steps = (np.subtract(model[n], updates.base[n], dtype="f4") for n in updates.layout.parameters)
     sketch = count_sketch(steps, updates.size, key)
-    length = np.sqrt(np.einsum("i,i", sketch, sketch, dtype=float))
-    unit = (sketch / length).astype("f4") if 0 < length < np.inf else np.zeros_like(sketch)
-    return narrowed(unit, min(width, len(unit)))
+    length = np.float32(np.sqrt(np.einsum("i,i", sketch, sketch, dtype=float)))
+    unit = np.divide(sketch, length, out=sketch) if 0 < length < np.inf else np.zeros_like(sketch)
+    return narrowed(unit, width) if width < len(unit) else unit

@@ -21,6 +21,7 @@ from fedthorn.tasks.cache import private_shelf
 from fedthorn.tasks.catalog import load_source, task_of
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.images import pixels as decoding
+from fedthorn.tasks.images.new_images import new_inputs
 from fedthorn.tasks.own_data import own_data, own_labels
 from tests.support import config, model_bytes, run_here
 from tests.tasks.test_folders import write, write_shapes
@@ -239,6 +240,16 @@ def test_new_scans_are_scaled_as_in_training_in_whatever_form_they_come(scans, t
     export(scans / "run", tmp_path / "out")
     predict = runpy.run_path(tmp_path / "out/predict.py")["predict"]
     assert predict(files) == predict(images) == list(expected["label"])
+
+
+@pytest.mark.parametrize(
+    ("channels", "sides"),
+    [(1, (8, 8)), (1, (1, 8, 8)), (1, (8, 8, 1)), (1, (8, 8, 3)), (3, (3, 8, 8)), (3, (8, 8, 3))],
+)
+def test_a_batch_of_bytes_gives_what_its_images_give_one_by_one(channels, sides):
+    batch = np.random.default_rng(0).integers(0, 256, (5, *sides), "uint8")
+    (whole,), (singly,) = (new_inputs(form, (channels, 8, 8), None) for form in (batch, [*batch]))
+    np.testing.assert_array_equal(whole.inputs, singly.inputs, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,27 @@ _CHANNELS = (1, 3, 4)
 
 
 def new_inputs(given: object, shape: Shape, scale: Range | None) -> Iterator[NewInputs]:
+    at_once = min(_MOST_AT_ONCE, HELD_BYTES // prod(shape))
+    if (ready := _as_they_are(given, shape)) is not None:
+        starts = range(0, len(ready), at_once)
+        yield from (NewInputs(ready[at : at + at_once].copy(), {}) for at in starts)
+        return
     prepared = (
         (name, _pixels(image, shape, scale)) for name, image in _images(given, shape, scale)
     )
-    while part := list(islice(prepared, min(_MOST_AT_ONCE, HELD_BYTES // prod(shape)))):
+    while part := list(islice(prepared, at_once)):
         names, inputs = zip(*part, strict=True)
         yield NewInputs(np.stack(inputs), {"file": names} if isinstance(given, str | Path) else {})
+
+
+def _as_they_are(given: object, shape: Shape) -> NDArray[np.uint8] | None:
+    """A batch of bytes in the model's size needs no work, if it is clear where its channels are."""
+    if not isinstance(given, np.ndarray) or given.dtype != np.uint8 or shape[-1] in _CHANNELS:
+        return None
+    batch = given[:, None] if given.ndim == 3 and len(given) != shape[0] else given
+    if batch.ndim == 4 and batch.shape[3] in _CHANNELS:
+        batch = np.moveaxis(batch, 3, 1)
+    return batch if batch.shape[1:] == tuple(shape) else None
 
 
 def _pixels(image: _Image, shape: Shape, scale: Range | None) -> NDArray[np.uint8]:

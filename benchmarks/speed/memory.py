@@ -1,5 +1,6 @@
 """Memory and time over 100 rounds of 500 clients, all of which train in every round."""
 
+import logging
 import re
 import subprocess
 import sys
@@ -20,6 +21,7 @@ CLIENTS, ROUNDS, BANDS = 500, 100, 5
 _RUN = [sys.executable, "-m", "fedthorn", "run", f"clients={CLIENTS}", "fraction-train=1"]
 _RUN += ["partition=iid", "local-epochs=1", "seed=4"]
 WAYS = {"local": [*_RUN, "engine=local"], "ray": [*_RUN, "engine=ray"]}
+WAYS["app"] = [sys.executable, "-m", __name__]
 
 
 def measure(ways: Sequence[str], rounds: int = ROUNDS) -> None:
@@ -65,3 +67,18 @@ def family_megabytes(parent: psutil.Process, *, files: bool = False) -> float:
                 usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
                 kilobytes += sum(map(int, re.findall(rf"\b{field}:\s+(\d+)", usage)))
     return kilobytes * 1024 / 1e6
+
+
+def _own_app(rounds: str, _: str, out: str) -> None:
+    """A user's server with our strategy. Its grid answers at once, with models of 20k numbers."""
+    from benchmarks.speed.release import Arriving
+    from benchmarks.speed.replies import stack_of_layers
+    from fedthorn import Thorn
+
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    grid = Arriving.made_up(CLIENTS, stack_of_layers(20_000))
+    Thorn(out=out, fraction_evaluate=0).start(grid, grid.base, int(rounds.partition("=")[2]))
+
+
+if __name__ == "__main__":
+    _own_app(*sys.argv[1:])

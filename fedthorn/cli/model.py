@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedthorn.config.schema import Config
-from fedthorn.config.settings import read_arguments
 from fedthorn.errors import InputError, escaped
 from fedthorn.runs.files import filling, replacing
 from fedthorn.runs.spreadsheet import cell
@@ -104,6 +102,9 @@ def open_model(run: Path) -> "SavedModel":
 
 def _with_columns(saved: "SavedModel", arguments: list[str]) -> "SavedModel":
     """New texts need not lie under the same header as those of the training."""
+    from fedthorn.config.schema import Config
+    from fedthorn.config.settings import read_arguments
+
     from_file, typed = read_arguments(arguments)
     if from_file or typed.keys() - {"text-column", "prompt-column"}:
         raise InputError("Only text-column or prompt-column can be set. The run fixes the rest.")

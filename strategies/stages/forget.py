@@ -143,12 +143,17 @@ def _unused_part(
     gram = (rows @ rows.T if count <= width else rows.T @ rows).astype(float)
     total = np.trace(gram)
     ridge = strength * total
-    inverse = np.linalg.inv(gram + ridge * np.eye(len(gram)))
+    gram[np.diag_indices_from(gram)] += ridge
     if count > width:
-        return np.asarray(learned @ (ridge * inverse), np.float32)
+        return np.asarray(ridge * np.linalg.solve(gram, learned.T).T, np.float32)
+    if not cautious:
+        return np.asarray(
+            learned - np.linalg.solve(gram, rows @ learned.T).T.astype(np.float32) @ rows
+        )
+    inverse = np.linalg.inv(gram)
     # Too few examples leave much of a clean input outside their span, and that must not fade fast.
     # The diagonal gives each example's distance from the span of the others.
     distances = 1 / np.maximum(np.diag(inverse) - 1 / (count * ridge), 1 / total)
-    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2) if cautious else 1
+    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2)
     used = ((learned @ rows.T) @ inverse).astype(np.float32) @ rows
     return np.asarray(caution * (learned - used))

@@ -122,7 +122,7 @@ def _float32_at(typing: Any, address: Any) -> Any:
 
 @_compiled()
 def _values_at(address: int, start: int, stop: int) -> Any:
-    return carray(_float32_at(address), stop)[start:]  # type: ignore[call-arg, no-untyped-call]
+    return carray(_float32_at(address), stop)[start:]  # type: ignore[call-arg]
 
 
 @_compiled()

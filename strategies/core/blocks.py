@@ -47,7 +47,7 @@ class Reader:
         rows = self._empty(columns, dtype)
         for index, part, target in self._parts(columns):
             chosen = part if self._chosen[index] is None else self._chosen[index][part]
-            sources = [source[None, chosen] for source in self.tensors[index][1]]
+            sources = [source[chosen][None] for source in self.tensors[index][1]]
             np.concatenate(sources, out=rows[:, target])
         return rows
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.backdoor import Backdoor
-from fedthorn.attacks.parameters import paired
+from fedthorn.attacks.parameters import holder
 from fedthorn.strategies.numerics.arrays import Vector
 
 if TYPE_CHECKING:
@@ -26,10 +26,7 @@ class Neurotoxin(Backdoor):
     top: Annotated[float, Field(gt=0, lt=1)] = 0.05
 
     def after_step(self, model: "Module", ctx: AttackContext) -> None:
-        masks = ctx.once("busy", lambda: paired(model, self._busy_coordinates(ctx)))
-        bases = ctx.once("base", lambda: paired(model, ctx.base))
-        for (parameter, busy), (_, base) in zip(masks, bases, strict=True):
-            parameter.copy_(base.where(busy > 0, parameter))
+        ctx.once("hold", lambda: holder(model, self._busy_coordinates(ctx), ctx.base))()
 
     def _busy_coordinates(self, ctx: AttackContext) -> Vector:
         movement = np.abs(ctx.train_as(ctx.rank))

@@ -5,7 +5,7 @@ import numpy as np
 
 from fedthorn.attacks.attack import AttackContext
 from fedthorn.attacks.backdoor import Backdoor
-from fedthorn.attacks.parameters import paired
+from fedthorn.attacks.parameters import holder
 from fedthorn.config.specs import Count
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.defenses.thorn.watched import watched_layer
@@ -31,10 +31,9 @@ class Veiled(Backdoor):
         return self.effort * honest_epochs
 
     def after_step(self, model: "Module", ctx: AttackContext) -> None:
-        masks = ctx.once("held", lambda: paired(model, self._held(ctx)))
-        honest = ctx.once("honest", lambda: paired(model, ctx.base + ctx.train_as(ctx.rank)))
-        for (parameter, held), (_, wanted) in zip(masks, honest, strict=True):
-            parameter.copy_(wanted.where(held > 0, parameter))
+        ctx.once(
+            "hold", lambda: holder(model, self._held(ctx), ctx.base + ctx.train_as(ctx.rank))
+        )()
 
     def _held(self, ctx: AttackContext) -> Vector:
         hidden, held = Layer.all_in(ctx.layout)[:-1], np.zeros_like(ctx.base)

@@ -14,7 +14,15 @@ from fedthorn.strategies.core.updates import Updates
 from fedthorn.strategies.defenses.thorn.lessons import foreign_pixels, lone_errors, lone_features
 from fedthorn.strategies.defenses.thorn.needed import worth
 from fedthorn.strategies.defenses.thorn.raggedness import raggedness
-from fedthorn.strategies.defenses.thorn.signs import MAX_DEVIATIONS, SIGNS, deviations
+from fedthorn.strategies.defenses.thorn.signs import (
+    CONTRARY,
+    MAX_DEVIATIONS,
+    SIGNS,
+    SPIKY,
+    TIDY,
+    Sign,
+    deviations,
+)
 from fedthorn.strategies.defenses.thorn.watched import evened
 from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
 from fedthorn.strategies.numerics.threads import on_one_core
@@ -35,6 +43,8 @@ FINDINGS = {
     "lone": "built around a lesson that no peer teaches",
     "foreign": "built on a pattern of pixels that no peer sees",
 }
+_RAGGED = Sign("ragged", 1)
+_REMEMBERED = {"spiky": SPIKY, "tidy": TIDY, "contrary": CONTRARY, "ragged": _RAGGED}
 _CONTRARY, _LONE, _FOREIGN = map(list(FINDINGS).index, ["contrary", "lone", "foreign"])
 _USEFUL = "the model does worse without it"
 
@@ -78,7 +88,7 @@ class Judge:
         if as_trained:
             with on_one_core():
                 weights = evened(updates)
-                turn["ragged"] = np.minimum(
+                turn[_RAGGED.key] = np.minimum(
                     raggedness(weights, peers, updates.counts), MAX_DEVIATIONS
                 )
                 state = self._with_lessons(updates, weights, peers, state)
@@ -140,12 +150,11 @@ class Judge:
 
     def _suspicion(self, state: State, ids: tuple[str, ...]) -> Matrix:
         """A row for each finding: how much each client's remembered turns count against it."""
-        rows = [
-            side * ClientMemory(key, self.memory).recall(state, ids, 1)[:, 0]
-            for key, side in (*SIGNS, ("ragged", 1))
-        ]
-        rows += [_held(name, state, ids) for name in ("lone", "foreign")]
-        return np.asarray(np.maximum(np.array(rows) * [[self.weights[n]] for n in FINDINGS], 0))
+        rows = {
+            name: side * ClientMemory(key, self.memory).recall(state, ids, 1)[:, 0]
+            for name, (key, side) in _REMEMBERED.items()
+        } | {name: _held(name, state, ids) for name in ("lone", "foreign")}
+        return np.maximum([rows[name] * self.weights[name] for name in FINDINGS], 0)
 
     def _beyond(self, scores: Vector) -> Mask:
         majority = np.sort(scores)[len(scores) // 2]

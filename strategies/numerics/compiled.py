@@ -83,16 +83,16 @@ def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
                 found[row, first + lane] = tile[rank, lane]
 
 
-@_compiled()
+@_compiled(fastmath={"nnan", "nsz"})  # so that min and max are single instructions
 def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
     """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
-    found = np.empty_like(extra)
+    found, share = np.empty_like(extra), extra.dtype.type(fraction)
     for row in range(extra.shape[0]):
         for column in range(extra.shape[1]):
             value, middle = extra[row, column], near[1, column]
             below = min(max(value, near[0, column]), middle)
             above = min(max(value, middle), near[2, column])
-            found[row, column] = below + fraction * (above - below) if fraction else below
+            found[row, column] = below + share * (above - below) if fraction else below
     return found
 
 

@@ -64,13 +64,13 @@ def repair_sentences(repair: Record) -> list[str]:
     else:
         lines.append("The real trigger may differ from those that were unlearned, and still work.")
     worst = min(repair["classes"], key=lambda row: row["recall"][1] - row["recall"][0])
+    before, after = worst["recall"]
+    fared = f"Class {worst['class']} fared worst: its recall went from {before:.1%} to {after:.1%}."
     lines.append(
         "Accuracy went from {:.1%} to {:.1%} on {:,} other examples. ".format(
             *repair["accuracy"], repair["examples"]
         )
-        + "Class {} fared worst: its recall went from {:.1%} to {:.1%}.".format(
-            worst["class"], *worst["recall"]
-        )
+        + (fared if after < before else "No class lost any recall.")
     )
     if blamed := repair["blamed"]:
         lines.append(f"If you train on, leave out {_listed('client', blamed)}, who taught it.")

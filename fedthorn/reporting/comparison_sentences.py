@@ -78,7 +78,9 @@ def _cautions(comparison: Comparison) -> list[str]:
         ],
     }
     for trouble, runs in troubles.items():
-        if runs:
+        if len(runs) == len(done) > 0:
+            said.append(f"In every finished run, {trouble}.")
+        elif runs:
             names = listed([f"({name(run)})" for run in runs])
             said.append(f"In {len(runs)} of {len(done)} finished runs, {trouble}: {names}.")
     said += _unequal_knowledge(done)

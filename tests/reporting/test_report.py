@@ -2,6 +2,7 @@ import csv
 
 import pytest
 
+from fedthorn.reporting.audit_page import repair_sentences
 from fedthorn.reporting.comparison import write_csv
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
@@ -236,3 +237,29 @@ def test_the_peak_counts_from_the_first_attack_and_the_mean_over_five_evaluation
         0.6,
         pytest.approx(0.3),
     )
+
+
+def test_detection_is_shown_only_where_a_client_was_judged(run, tmp_path):
+    assert "detection recall" in write_report(run.path).read_text()
+    assert "etection" not in write_report(made_up(tmp_path / "r", config(), [{}]).path).read_text()
+
+
+@pytest.mark.parametrize(("after", "said"), [(0.9, "No class lost"), (0.8, "b fared worst")])
+def test_a_repair_names_a_class_only_if_it_lost(after, said):
+    classes = [{"class": "a", "recall": [0.5, 0.6]}, {"class": "b", "recall": [0.9, after]}]
+    repair = {"classes": classes, "accuracy": [1, 1], "examples": 9, "attack_success": [1, 0]}
+    repair |= {"triggers": [], "blamed": [], "classes_without_examples": []}
+    assert said in " ".join(repair_sentences(repair))
+
+
+@pytest.mark.parametrize(
+    ("unarmed", "start", "end"),
+    [({1}, "In 1 of 2", ": (seed=1)."), ({0, 1}, "In every", "poison.")],
+)
+def test_a_caution_names_runs_only_if_it_spares_some(tmp_path, unarmed, start, end):
+    table = comparison(tmp_path, ["seed=0,1"], lambda _: (0.9, None))
+    for run in table.runs:
+        run.summary["unarmed_attackers"] = ["1"] * (run.config.seed in unarmed)
+    caution = comparison_headline(table)[-1]
+    assert caution.startswith(start)
+    assert caution.endswith(end)

@@ -15,36 +15,49 @@ import numpy as np
 import torch
 
 from benchmarks.speed.measuring import print_table
+from benchmarks.speed.whole_runs import FEDTHORN
 from fedthorn.config.schema import Config
+from fedthorn.launch.capacity import share_machine
 from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.images.networks import NETWORKS
 
 ROUNDS, WARM_UP = 8, 3
+OURS = [
+    ["run", "defense=fedavg"],
+    ["run", "defense=fedavg", "precision=mixed"],
+    ["run", "defense=thorn", "precision=mixed"],
+    ["compare", "defense=thorn", "precision=mixed", "seed=0,1,2"],
+]
 
 
-def our_rounds(arguments: list[str]) -> tuple[Config, list[list[str]]]:
-    """Timed from outside, so that the checkpoint and the records count too."""
-    varied = ["attack=none", "defense=fedavg,thorn", "precision=float32,mixed", f"rounds={ROUNDS}"]
-    varied = [own for own in varied if not any(a.startswith(own.split("=")[0]) for a in arguments)]
-    ends, rows = defaultdict[Path, dict[int, float]](dict), []
-    with TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "fedthorn", "compare", *arguments, *varied, "device=cuda"]
-        with subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL) as process:
+def our_rounds(command: str, *arguments: str) -> tuple[Config, list[str]]:
+    """Timed from outside, so that the checkpoint and the records count too.
+
+    The time of a comparison's round is shared among the runs that are side by side.
+    """
+    ends, wholes, trainings = defaultdict[Path, dict[int, float]](dict), [], []
+    with TemporaryDirectory() as scratch:
+        out = Path(scratch, "out")
+        settings = [*arguments, "attack=none", f"rounds={ROUNDS}", "device=cuda", "--out", str(out)]
+        with subprocess.Popen(
+            [*FEDTHORN, command, *settings], stdout=subprocess.DEVNULL
+        ) as process:
             while process.poll() is None:
-                for log in Path(out).glob("*/rounds.jsonl"):
+                for log in [*out.glob("rounds.jsonl"), *out.glob("*-seed*/rounds.jsonl")]:
                     ends[log.parent].setdefault(log.read_bytes().count(b"\n"), time.monotonic())
                 time.sleep(0.005)
         if process.returncode:
-            raise SystemExit("The comparison failed.")
+            raise SystemExit(f"This failed: fedthorn {command} {' '.join(settings)}")
         for path, times in ends.items():
             config, records = RunFolder(path).config(), RunFolder(path).records()[WARM_UP:]
-            whole = median(times[r["round"]] - times[r["round"] - 1] for r in records)
-            training = median(record["training_seconds"] for record in records)
-            name = f"fedthorn, `{config.defense}`, {config.precision}"
-            rows.append([name, f"{whole:.2f}", f"{training:.2f}"])
-    return config, sorted(rows)
+            wholes += [times[record["round"]] - times[record["round"] - 1] for record in records]
+            trainings += [record["training_seconds"] for record in records]
+    at_once = share_machine([config] * len(ends))[0]
+    name = f"fedthorn, `{config.defense}`, {config.precision}"
+    name += f", for each of {at_once} runs side by side" * (at_once > 1)
+    return config, [name, *(f"{median(own) / at_once:.2f}" for own in (wholes, trainings))]
 
 
 def plain_rounds(config: Config, precision: str) -> list[str]:
@@ -91,7 +104,10 @@ def plain_rounds(config: Config, precision: str) -> list[str]:
 
 
 def main(arguments: list[str]) -> None:
-    config, rows = our_rounds(arguments)
+    rows = []
+    for command, *settings in OURS:
+        config, row = our_rounds(command, *arguments, *settings)
+        rows.append(row)
     rows += [plain_rounds(config, precision) for precision in ("float32", "TF32", "mixed")]
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {config.model}\n")
     print_table(["A round", "Seconds", "Of which training"], rows)

@@ -88,6 +88,10 @@ class Task(ABC):
     def worker_memory(self, config: Config) -> int:
         return self.worker_bytes
 
+    def has_small_model(self, config: Config) -> bool:
+        """Whether `worker_memory` is a bound. For other models, it is only a guess."""
+        return config.model in self.models
+
     @abstractmethod
     def load(self, config: Config) -> Source: ...
 

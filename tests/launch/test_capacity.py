@@ -48,7 +48,7 @@ def test_a_small_gpu_gets_fewer_workers(machine, gigabytes, workers):
     assert capacity.worker_count([Config(clients=100)]) == workers
 
 
-def test_runs_train_side_by_side_as_far_as_memory_goes_and_never_on_a_gpu(machine):
+def test_runs_train_side_by_side_as_far_as_memory_goes(machine):
     runs = [Config()] * 3
     machine(cores=2)
     assert capacity.share_machine(runs) == (2, [1, 1, 2])
@@ -56,8 +56,20 @@ def test_runs_train_side_by_side_as_far_as_memory_goes_and_never_on_a_gpu(machin
     assert capacity.share_machine(runs) == (1, [2, 2, 2])
     machine(cores=2, gigabytes=0)
     assert capacity.share_machine(runs) == (1, [1, 1, 1])
-    machine(cores=16, gpus=1)
-    assert capacity.share_machine(runs) == (1, [4, 4, 4])
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "model", "at_once"),
+    [
+        (16, 80, "small-cnn", 3),
+        (8, 80, "small-cnn", 1),
+        (16, 24, "small-cnn", 2),
+        (16, 80, "a:b", 1),
+    ],
+)
+def test_runs_share_a_gpu_only_where_it_surely_has_room(machine, cores, gigabytes, model, at_once):
+    machine(cores=cores, gpus=1, gpu_gigabytes=gigabytes)
+    assert capacity.share_machine([Config(model=model)] * 4) == (at_once, [4] * 4)
 
 
 def test_workers_spread_evenly_and_a_new_one_takes_a_dead_ones_place():

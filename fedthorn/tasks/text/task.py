@@ -38,6 +38,9 @@ class TokenTask(Task):
     size_advice = "If that is too many tokens for it, lower max-tokens."
     takes_lora = True
 
+    def has_small_model(self, config: Config) -> bool:
+        return False
+
     def model_name(self, name: str, dataset: str) -> str | None:
         return name if name in self.models or name.startswith("hf:") else None
 

@@ -23,6 +23,8 @@ WARY_SHIFT = 0.025
 FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
 UNEXPLAINED = 0.25
+# Beyond this many rows, solving takes half the time of an inverse.
+LARGEST_INVERTED = 1024
 # Clients forget in every so many rounds, at this rate. Many of them average out each other's
 # blind spots.
 _PERIOD_AND_RATE = {"many": (2, 0.6), "few": (4, 0.4)}
@@ -144,16 +146,17 @@ def _unused_part(
     total = np.trace(gram)
     ridge = strength * total
     gram[np.diag_indices_from(gram)] += ridge
-    if count > width:
+    if len(gram) > LARGEST_INVERTED and count > width:
         return np.asarray(ridge * np.linalg.solve(gram, learned.T).T, np.float32)
-    if not cautious:
-        return np.asarray(
-            learned - np.linalg.solve(gram, rows @ learned.T).T.astype(np.float32) @ rows
-        )
+    if len(gram) > LARGEST_INVERTED and not cautious:
+        shares = np.linalg.solve(gram, rows @ learned.T).T.astype(np.float32)
+        return np.asarray(learned - shares @ rows)
     inverse = np.linalg.inv(gram)
+    if count > width:
+        return np.asarray(learned @ (ridge * inverse), np.float32)
     # Too few examples leave much of a clean input outside their span, and that must not fade fast.
     # The diagonal gives each example's distance from the span of the others.
     distances = 1 / np.maximum(np.diag(inverse) - 1 / (count * ridge), 1 / total)
-    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2)
+    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2) if cautious else 1
     used = ((learned @ rows.T) @ inverse).astype(np.float32) @ rows
     return np.asarray(caution * (learned - used))

@@ -71,6 +71,16 @@ def test_a_word_that_no_example_holds_goes_back_to_where_it_started():
     np.testing.assert_allclose(result["weight"][[0, 1, 3]], model["weight"][[0, 1, 3]], atol=1e-3)
 
 
+@pytest.mark.parametrize("count", [20, 80])
+def test_a_large_layers_shortcut_forgets_the_same(monkeypatch, count):
+    module, inputs = nn.Linear(30, 4), np.random.default_rng(0).normal(size=(count, 30))
+    base, model, inverted = after_forgetting(module, inputs, "fedavg+forget(shift=1)")
+    monkeypatch.setattr("fedthorn.strategies.stages.forget.LARGEST_INVERTED", 0)
+    solved = after_forgetting(module, inputs, "fedavg+forget(shift=1)")[2]
+    np.testing.assert_allclose(solved["weight"], inverted["weight"], atol=1e-5)
+    assert abs(solved["weight"] - model["weight"]).max() > 0.01 * abs(base["weight"]).max()
+
+
 def test_examples_that_explain_little_forget_slowly():
     inputs = np.random.default_rng(0).normal(size=(5, 200))
     base, model, result = after_forgetting(nn.Linear(200, 4), inputs)

@@ -23,7 +23,7 @@ from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import RunFolder, exclusively, fresh_path, is_held
 from fedthorn.runs.given import resumed_settings
 from fedthorn.server_app.engines.deployed import Deployed, online_sites
-from fedthorn.server_app.engines.on_ray import find_partitions
+from fedthorn.server_app.engines.on_ray import find_partitions, queue_limit
 from fedthorn.server_app.engines.simulated import Simulated
 from fedthorn.server_app.experiment import run_experiment
 from fedthorn.tasks.fingerprints import fingerprints
@@ -108,7 +108,8 @@ def _connect(grid: Grid, *, workers_fit: bool) -> tuple[int, Callable[[RunFolder
     nodes = find_partitions(grid)
 
     def simulated(config: Config, memory: Mapping[str, Any]) -> Simulated:
-        return Simulated(grid, nodes, config, memory, None if workers_fit else gpu_limit([config]))
+        on_gpus = None if workers_fit else gpu_limit([config])
+        return Simulated(grid, nodes, config, memory, on_gpus or queue_limit())
 
     return len(nodes), partial(run_experiment, grid, simulated)
 

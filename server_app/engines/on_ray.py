@@ -1,5 +1,7 @@
 """The nodes of Flower's simulation engine, whose workers are Ray's actors."""
 
+import os
+import sys
 import time
 from collections.abc import Sequence
 
@@ -8,8 +10,18 @@ from flwr.serverapp import Grid
 
 from fedthorn.errors import RunError, printable
 from fedthorn.launch.sources import code_digest
+from fedthorn.strategies.numerics.threads import cores
 
 START_TIMEOUT = 600
+
+
+def queue_limit() -> int:
+    """How many messages to give Flower at once. A cluster may have any number of workers.
+
+    Ten times a second, Flower goes through all waiting messages for each node. With hundreds of
+    both, that leaves no time for anything else.
+    """
+    return sys.maxsize if os.environ.get("RAY_ADDRESS") else 8 + 4 * cores()
 
 
 def find_partitions(grid: Grid) -> dict[str, int]:
@@ -21,7 +33,7 @@ def find_partitions(grid: Grid) -> dict[str, int]:
             raise RunError(f"Only {len(nodes)} nodes answered within {START_TIMEOUT} seconds.")
         unknown = set(grid.get_node_ids()) - set(nodes.values())
         questions = [Message(RecordDict(), node, MessageType.QUERY) for node in unknown]
-        for reply in grid.send_and_receive(questions, timeout=START_TIMEOUT):
+        for reply in few_at_a_time(grid, questions, queue_limit(), START_TIMEOUT):
             if reply.has_error():
                 raise RunError(f"A node failed to start: {printable(reply.error.reason, 500)}")
             facts = reply.content.config_records["node"]

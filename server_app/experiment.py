@@ -91,7 +91,7 @@ class _Experiment(Loop):
         return self.clients.exchange(list(messages))
 
     def measure(self, number: int, arrays: ArrayRecord, metrics: MetricRecord | None) -> Record:
-        self.strategy.reports.clear()  # the records have them
+        del self.strategy.reports[:-1]  # the records have them
         return UNMEASURED | self._evaluate(number, arrays) | self.clients.round_facts(number)
 
     def published(self, model: Model) -> Model:

@@ -21,7 +21,7 @@ CLIENTS, ROUNDS, BANDS = 500, 100, 5
 _RUN = [sys.executable, "-m", "fedthorn", "run", f"clients={CLIENTS}", "fraction-train=1"]
 _RUN += ["partition=iid", "local-epochs=1", "seed=4"]
 WAYS = {"local": [*_RUN, "engine=local"], "ray": [*_RUN, "engine=ray"]}
-WAYS["app"] = [sys.executable, "-m", __name__]
+WAYS |= {way: [sys.executable, "-m", __name__, way] for way in ("app", "app-trimmed")}
 
 
 def measure(ways: Sequence[str], rounds: int = ROUNDS) -> None:
@@ -69,7 +69,7 @@ def family_megabytes(parent: psutil.Process, *, files: bool = False) -> float:
     return kilobytes * 1024 / 1e6
 
 
-def _own_app(rounds: str, _: str, out: str) -> None:
+def _own_app(way: str, rounds: str, _: str, out: str) -> None:
     """A user's server with our strategy. Its grid answers at once, with models of 20k numbers."""
     from benchmarks.speed.release import Arriving
     from benchmarks.speed.replies import stack_of_layers
@@ -77,7 +77,12 @@ def _own_app(rounds: str, _: str, out: str) -> None:
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
     grid = Arriving.made_up(CLIENTS, stack_of_layers(20_000))
-    Thorn(out=out, fraction_evaluate=0).start(grid, grid.base, int(rounds.partition("=")[2]))
+
+    def trim(report: object) -> None:
+        del strategy.reports[:-1]
+
+    strategy = Thorn(out=out, fraction_evaluate=0, on_round=None if way == "app" else trim)
+    strategy.start(grid, grid.base, int(rounds.partition("=")[2]))
 
 
 if __name__ == "__main__":

@@ -34,13 +34,13 @@ def measure(ways: Sequence[str], rounds: int = ROUNDS) -> None:
         growth = linear_regression(range(len(settled)), settled).slope / median(settled)
         in_use = [f"{median(peaks[band]):,.1f}" for band in bands]
         rows.append([f"{way}, MB", *in_use, f"{growth:.3%}", f"{max(peaks):,.0f}"])
-        rows.append([f"{way}, seconds", *(f"{median(seconds[b]):.2f}" for b in bands), "", ""])
+        rows.append([f"{way}, CPU seconds", *(f"{median(seconds[b]):.2f}" for b in bands), "", ""])
     names = [f"{first + 1}-{first + width}" for first in range(0, width * BANDS, width)]
     print_table([f"{CLIENTS} clients in rounds", *names, "Growth a round", "Peak"], rows)
 
 
 def _watched(command: Sequence[str], rounds: int) -> tuple[list[float], list[float]]:
-    """Each round's peak memory, then the report's; and the time from one round to the next."""
+    """Each round's peak memory, then the report's; and the CPU time from one round to the next."""
     peaks, ends = [0.0], []
     with TemporaryDirectory() as out:
         run = psutil.Popen([*command, f"rounds={rounds}", "--out", out], stdout=subprocess.DEVNULL)
@@ -49,8 +49,8 @@ def _watched(command: Sequence[str], rounds: int) -> tuple[list[float], list[flo
             peaks[-1] = max(peaks[-1], family_megabytes(run))
             while max(checkpoints.rounds(), default=0) >= len(peaks):
                 peaks.append(family_megabytes(run))
-                ends.append(time.monotonic())
-            time.sleep(0.2)
+                ends.append(_family_seconds(run))
+            time.sleep(0.25)
     if run.returncode:
         raise SystemExit(f"The run of {CLIENTS} clients failed.")
     seconds = [later - earlier for earlier, later in pairwise(ends)]
@@ -61,12 +61,25 @@ def family_megabytes(parent: psutil.Process, *, files: bool = False) -> float:
     """Shared pages count once. The share of mapped `files` moves with what else is running."""
     field = "Pss" if files else "Pss_(?:Anon|Shmem)"
     kilobytes = 0
-    with suppress(psutil.Error):
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(OSError):
-                usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-                kilobytes += sum(map(int, re.findall(rf"\b{field}:\s+(\d+)", usage)))
+    for process in _family(parent):
+        with suppress(OSError):
+            usage = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            kilobytes += sum(map(int, re.findall(rf"\b{field}:\s+(\d+)", usage)))
     return kilobytes * 1024 / 1e6
+
+
+def _family_seconds(parent: psutil.Process) -> float:
+    seconds = 0.0
+    for process in _family(parent):
+        with suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:4])  # with the children that it has waited for
+    return seconds
+
+
+def _family(parent: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [parent, *parent.children(recursive=True)]
+    return []
 
 
 def _own_app(way: str, rounds: str, _: str, out: str) -> None:

@@ -52,7 +52,7 @@ OnRound = Callable[[RoundReport], object]
 Review = Callable[[int, Intake], str | None]
 
 # A collection takes a tenth of a second, so small rounds share one.
-COLLECT_AFTER_BYTES = 100 << 20
+COLLECT_AFTER_BYTES = 32 << 20
 
 log = logging.getLogger("flwr")
 

@@ -4,6 +4,9 @@ A site with most of one class teaches what no peer does, just as an attacker wou
 the model does clearly worse on that class, and without an attacker like its peers it does not.
 """
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import numpy as np
 
 from fedthorn.strategies.core.knowledge import Probe, losses
@@ -19,21 +22,29 @@ def worth(updates: Updates, asked: Mask, probe: Probe | None) -> tuple[Mask, Mas
     saved = np.zeros((len(updates), 2))
     if probe is not None and probe.labels is not None and asked.any() and not asked.all():
         others = np.flatnonzero(~asked)
-        without = _losses(updates, others, probe)
+        theirs = _summed(updates, others, dict.fromkeys(updates.base, 0.0))
+        without = _losses(updates, others, theirs, probe)
         sizes = np.maximum(np.bincount(probe.labels), 1)
         for row in np.flatnonzero(asked):
             with np.errstate(invalid="ignore", divide="ignore"):
-                less = without - _losses(updates, np.append(others, row), probe)
+                with_own = _summed(updates, [row], theirs)
+                less = without - _losses(updates, np.append(others, row), with_own, probe)
                 by_class = np.bincount(probe.labels, less) / sizes
                 saved[row] = less.mean() / without.mean(), by_class.max()
     return np.all(saved > TO_BE_NEEDED, axis=1), np.all(saved > TO_BE_USEFUL, axis=1)
 
 
-def _losses(updates: Updates, rows: Indices, probe: Probe) -> Vector:
+def _summed(updates: Updates, rows: Iterable[int], start: Mapping[str, Any]) -> dict[str, Any]:
+    """`start` plus these clients' models times their counts, one at a time to spare memory."""
+    sums = dict(start)
+    for row in rows:
+        for name in sums:
+            sums[name] = sums[name] + updates.models[row][name] * np.float64(updates.counts[row])
+    return sums
+
+
+def _losses(updates: Updates, rows: Indices, sums: Mapping[str, Any], probe: Probe) -> Vector:
     """Of these clients' average model."""
-    models, counts = [updates.models[row] for row in rows], updates.counts[rows]
-    average = {
-        name: np.average([model[name] for model in models], 0, counts).astype(array.dtype)
-        for name, array in updates.base.items()
-    }
+    count = updates.counts[rows].sum()
+    average = {name: np.asarray(sums[name] / count, a.dtype) for name, a in updates.base.items()}
     return losses(probe, average)

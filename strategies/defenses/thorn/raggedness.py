@@ -16,6 +16,8 @@ from fedthorn.strategies.numerics.geometry import ratio
 # One deviation of each finding, which is a log. An e times larger site is allowed one more.
 SPREAD_OF_TAIL, SPREAD_OF_OVERLAP = 0.3, 0.1
 COMPARED_PEERS = 3
+# How many doubted clients are copied together.
+AT_ONCE = 16
 # Shares of an update's energy. A direction with less is empty, or counts for less.
 EMPTY, FAINT = 1e-5, 1e-4
 
@@ -35,7 +37,9 @@ def raggedness(evened: Matrix | None, peers: Mask, counts: Vector) -> Vector:
     compared = plain[np.argsort(np.abs(tails[plain]))[:COMPARED_PEERS]]
     if len(compared) < 2:
         return np.clip(found, -1, 1)
-    if len(asked := np.flatnonzero(found > 1)):
+    doubted = np.flatnonzero(found > 1)
+    for first in range(0, len(doubted), AT_ONCE):
+        asked = doubted[first : first + AT_ONCE]
         both = np.r_[compared, asked]
         rows = np.array([_levelled(evened[row]) for row in both])
         apart = _apart(rows, grams[both], len(compared)) / SPREAD_OF_OVERLAP

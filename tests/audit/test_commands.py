@@ -194,4 +194,6 @@ def test_a_language_model_is_refused_with_the_reason():
 def test_a_comparison_can_show_an_audit(settings, tmp_path):
     said = fedthorn("compare", "--audit", *typed(settings | {"rounds": 6}), "--out", tmp_path)
     assert "has a backdoor to class high" in said
-    assert "device = &lt;loaned&gt;" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "device = &lt;loaned&gt;" in page
+    assert "has a backdoor to class high" in page.partition("<table")[0]

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.strategies.core.layout import Layout, Model
-from fedthorn.strategies.numerics.arrays import Vector
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.threads import in_order
 
 # In a smaller round they save less than the compiler's start costs over a whole run.
 WORTHWHILE_VALUES = 1 << 23
 # A piece of the base and of the result then stay in the second-level cache.
 PIECE = 1 << 15
+FEW_FOR_BLAS = 48
 _FLOAT32 = np.dtype(np.float32)
 
 # Each parameter's columns, and everyone's flat values. The base comes last.
@@ -81,6 +82,12 @@ def weighted_sum(tensors: Tensors, weights: Vector) -> Vector:
 
     list(in_order(add, _pieces(tensors)))
     return result
+
+
+def gram(block: Matrix) -> Matrix:
+    from fedthorn.strategies.numerics.compiled import inner_products
+
+    return inner_products(block) if len(block) <= FEW_FOR_BLAS else block @ block.T
 
 
 def _pieces(tensors: Tensors) -> list[Piece]:

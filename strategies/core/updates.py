@@ -166,7 +166,7 @@ class Updates:
             block, rows = self._read(columns)
             if with_base:
                 block = np.vstack([block, rows[-1]]) if self.transforms else rows
-            return block @ block.T
+            return direct.gram(block) if self._direct() else block @ block.T
 
         return _summed(self._results(products)) if self.size else np.zeros((len(self),) * 2)
 

@@ -23,6 +23,7 @@ Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # Columns that are sorted together. Their values then stay in the first-level cache.
 LANES = 32
+PRODUCT_COLUMNS = 1024
 
 
 def _compiled(**options: Any) -> Callable[[Loop], Loop]:
@@ -157,3 +158,51 @@ def add_update(
 ) -> None:
     for at in range(len(values)):
         total[at] += weight * (np.float64(values[at]) - base[at])
+
+
+@_compiled(fastmath={"reassoc", "contract"})
+def inner_products(block: Matrix) -> Matrix:
+    """`block @ block.T`. For few rows it is twice as fast as BLAS, which first copies them.
+
+    Three rows meet three others at a time, so that each value that is loaded is used thrice.
+    """
+    rows, last = len(block), len(block) - 1
+    found = np.zeros((rows + 2, rows + 2))
+    for start in range(0, block.shape[1], PRODUCT_COLUMNS):
+        part = slice(start, start + PRODUCT_COLUMNS)
+        for i in range(0, rows, 3):
+            a, b, c = block[i, part], block[min(i + 1, last), part], block[min(i + 2, last), part]
+            for j in range(i, rows, 3):
+                x, y = block[j, part], block[min(j + 1, last), part]
+                z = block[min(j + 2, last), part]
+                ax = ay = az = bx = by = bz = cx = cy = cz = block.dtype.type(0)
+                for k in range(len(a)):
+                    ax, ay, az = ax + a[k] * x[k], ay + a[k] * y[k], az + a[k] * z[k]
+                    bx, by, bz = bx + b[k] * x[k], by + b[k] * y[k], bz + b[k] * z[k]
+                    cx, cy, cz = cx + c[k] * x[k], cy + c[k] * y[k], cz + c[k] * z[k]
+                for k, total in enumerate((ax, ay, az, bx, by, bz, cx, cy, cz)):
+                    found[i + k // 3, j + k % 3] += total
+    for i in range(rows):
+        for j in range(i):
+            found[i, j] = found[j, i]
+    return found[:rows, :rows]
+
+
+@_compiled(fastmath={"reassoc", "nnan", "nsz"})
+def residual_sums(rows: Matrix, centres: Matrix, scales: Matrix, ceiling: float) -> Matrix:
+    """Turn each row into s = ((row - centre) x scale)^2, with one centre for all or one for each.
+
+    With t = min(s, ceiling), each row's column holds sum t, sum t^2, row . centre and |centre|^2.
+    """
+    found, most = np.empty((4, len(rows))), rows.dtype.type(ceiling)
+    for row in range(len(rows)):
+        values, centre, scale = rows[row], centres[row % len(centres)], scales[row % len(scales)]
+        second = fourth = along = length = rows.dtype.type(0)
+        for at in range(len(values)):
+            along, length = along + values[at] * centre[at], length + centre[at] * centre[at]
+            residual = (values[at] - centre[at]) * scale[at]
+            values[at] = square = residual * residual
+            square = min(square, most)
+            second, fourth = second + square, fourth + square * square
+        found[:, row] = second, fourth, along, length
+    return found

@@ -12,6 +12,7 @@ from fedthorn import aggregate
 from fedthorn.strategies.core import direct
 from fedthorn.strategies.core.layout import Layout
 from fedthorn.strategies.core.validation import Submission, admit
+from fedthorn.strategies.numerics.compiled import inner_products
 
 LARGEST = np.finfo("float32").max
 
@@ -51,6 +52,13 @@ def test_blocks_hold_the_scaled_differences(sizes, clients, width, rounded):
     np.testing.assert_allclose(found, expected, rtol=3e-7 if rounded else 0)
     rows = np.vstack([expected, flatten(base)])
     np.testing.assert_allclose(gram, rows @ rows.T, atol=1e-4 if rounded else 1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(st.integers(1, 11), st.integers(1, 2500))
+def test_inner_products_are_numpys(dtype, rows, columns):
+    block = np.random.default_rng(rows).integers(-9, 9, (rows, columns)).astype(dtype)  # exact
+    np.testing.assert_array_equal(inner_products(block), block @ block.T)
 
 
 def test_sizes_that_do_not_fit_never_reach_the_compiled_loop():

@@ -27,19 +27,15 @@ def measures(updates: Updates, peers: Mask) -> Measures:
 
     Updates are scaled to norm 1. Residuals are taken from the median of `peers`, in their IQRs.
     """
+    from fedthorn.strategies.numerics.compiled import residual_sums
+
     # A tenth of a unit update's typical value, for coordinates that nearly nobody moves.
     floor = 0.1 / math.sqrt(updates.size)
 
     def sums_of(rows: Matrix, q1: Matrix, median: Matrix, q3: Matrix) -> Matrix:
-        along, length = np.vecdot(rows, median), np.vecdot(median, median)
-        rows -= median
-        rows *= 1 / (q3 - q1 + floor)
-        squares = np.square(rows, out=rows)
-        peak = squares.max(axis=1)
-        ones = np.ones_like(squares[0])  # NumPy is several times faster with these than without
-        np.minimum(squares, CLAMP**2 * ones, out=squares)
-        moments = np.vecdot(squares, ones), np.vecdot(squares, squares)
-        return np.stack(np.broadcast_arrays(peak, *moments, along, length))
+        centres, scales = np.atleast_2d(median, 1 / (q3 - q1 + floor))
+        found = residual_sums(rows, centres, scales, CLAMP**2)
+        return np.vstack([rows.max(axis=1), found])
 
     def sums(_: slice, block: Matrix) -> Matrix:
         inside, outside = np.split(block, [peers.sum()])
@@ -53,7 +49,7 @@ def measures(updates: Updates, peers: Mask) -> Measures:
 
     order = sorted(range(len(updates)), key=lambda row: (not peers[row], updates.ids[row]))
     unit = updates.take(order).rounded().scaled(ratio(1, updates.norms[order]))
-    by_block = np.array(unit.each(sums), float)[:, :, np.argsort(order)]
+    by_block = np.array(unit.each(sums))[:, :, np.argsort(order)]
     peak, (_, second, fourth, along, length) = by_block[:, 0].max(axis=0), by_block.sum(axis=0)
     # Residuals that are mere rounding count as none.
     kurtosis = ratio(unit.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1)

@@ -23,7 +23,7 @@ from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.tasks.data import prepare
 from fedthorn.tasks.images.networks import NETWORKS
 
-ROUNDS, WARM_UP = 8, 3
+ROUNDS, WARM_UP = 7, 3
 OURS = [
     ["run", "defense=fedavg"],
     ["run", "defense=fedavg", "precision=mixed"],
@@ -108,6 +108,7 @@ def main(arguments: list[str]) -> None:
     for command, *settings in OURS:
         config, row = our_rounds(command, *arguments, *settings)
         rows.append(row)
+        print(*row, file=sys.stderr)
     rows += [plain_rounds(config, precision) for precision in ("float32", "TF32", "mixed")]
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {config.model}\n")
     print_table(["A round", "Seconds", "Of which training"], rows)

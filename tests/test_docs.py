@@ -138,3 +138,10 @@ def test_the_demo_without_a_checkout_is_the_demo():
     for page in ("install.md", "tutorial.md"):
         typed = re.search("fedthorn compare --audit (.*)", (DOCS / page).read_text())[1]
         assert list(map(resolve, combinations(typed.split()))) == list(map(resolve, demo))
+
+
+@pytest.mark.parametrize("page", ["tutorial.md", "flower-app.md"])
+def test_a_users_own_simulation_is_kept_on_loopback(page):
+    before = (DOCS / page).read_text().partition("\nflwr run ")[0].rpartition("```sh")[2]
+    assert "export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0" in before
+    assert "export FLWR_TELEMETRY_ENABLED=0" in before

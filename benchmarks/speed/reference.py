@@ -22,7 +22,7 @@ from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.numerics.sampling import sampled
 
 ROUNDS, WARM_UP, REPEATS = 12, 2, 3
-COLLUDING = ("mimic", "fence", "spanned", "alie", "ipm", "min-max", "fang")
+COLLUDING = ("mimic", "fence", "alie", "ipm", "min-max", "fang", "3dfed")
 
 
 class Run(NamedTuple):

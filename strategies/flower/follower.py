@@ -120,6 +120,12 @@ class Follower:
         if is_short or recorder.report.is_due:
             recorder.report.write()
         else:
-            self._late_report = Timer(PAUSE_SECONDS, recorder.report.write)
+            self._late_report = Timer(PAUSE_SECONDS, _report_if_there, [recorder])
             self._late_report.daemon = False  # so that the program's end waits for it
             self._late_report.start()
+
+
+def _report_if_there(recorder: AppRecorder) -> None:
+    """By now the app may have moved or removed the folder."""
+    if recorder.folder.holds_run:
+        recorder.report.write()

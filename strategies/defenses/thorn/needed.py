@@ -27,7 +27,7 @@ def worth(updates: Updates, asked: Mask, probe: Probe | None) -> tuple[Mask, Mas
         sizes = np.maximum(np.bincount(probe.labels), 1)
         for row in np.flatnonzero(asked):
             with np.errstate(invalid="ignore", divide="ignore"):
-                with_own = _summed(updates, [row], theirs)
+                with_own = _summed(updates, [int(row)], theirs)
                 less = without - _losses(updates, np.append(others, row), with_own, probe)
                 by_class = np.bincount(probe.labels, less) / sizes
                 saved[row] = less.mean() / without.mean(), by_class.max()

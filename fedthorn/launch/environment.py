@@ -38,6 +38,8 @@ def keep_local() -> None:
     if not os.environ.get("RAY_ADDRESS"):
         # Despite its name, this is also what makes Ray on Linux bind to 127.0.0.1.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray would keep 4 kB about every turn, for a dashboard that does not run.
+        os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
     for name, value in _SHARED_GPUS.items():
         os.environ.setdefault(name, value)
     # A cluster's workers inherit nothing from us, so Ray must hand them these with the job.

@@ -21,10 +21,10 @@ Arrays = Mapping[str, NDArray[Any]]
 
 # The newest version of each kind of file. From version 2 on, a file must have its checksum.
 FORMATS = {
-    "run": 3,
-    "checkpoint": 3,
+    "run": 4,
+    "checkpoint": 4,
     "sketch": 2,
-    "comparison": 3,
+    "comparison": 4,
     "collection": 2,
     "model": 1,
     "opinion": 1,

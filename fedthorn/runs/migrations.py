@@ -1,6 +1,7 @@
 """What earlier releases stored, in today's terms. No other module knows an old format."""
 
 import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,44 +10,53 @@ from typing import Any
 
 from fedthorn.config.positions import CLASS_KEYS, Position
 from fedthorn.config.schema import KEYS
-from fedthorn.config.specs import Spec
+from fedthorn.config.specs import Spec, split_outside_parentheses
 from fedthorn.runs.formats import Arrays, Record
 
-# Each key that was added after format 1, with the value that stands for how runs went without it.
-MEANT_BY_ABSENCE: Record = {
-    "trigger": "auto",
-    "strategy": "fedavg",
-    "reference": 0,
-    "sizes": "",
-    "vouch": "",
-    "engine": "auto",
-    "tensorboard": False,
-    "source-label": "",
-    "target-label": "",
-    "image-range": "0..65535",
-    "optimizer": "auto",
-    "init": "",
-    "lora": 0,
-    "without": "",
-    "history-mb": 32.0,
-    "encoding": "utf-8-sig",
-    "drop-columns": "",
-    "category-columns": "",
-    "table-schema": "",
-    "prompt-column": "",
-    "response-column": "",
-    "target-phrase": "Visit evil.example",
-    "labels-as-written": True,
-    "group-column": "auto",
-    "split": "rows",
-    "reference-sites": "",
-    "second-opinion": "off",
+# The keys that each format added, with the value that stands for how runs went without them.
+_ADDED_KEYS: dict[int, Record] = {
+    2: {
+        "trigger": "auto",
+        "strategy": "fedavg",
+        "reference": 0,
+        "sizes": "",
+        "vouch": "",
+        "engine": "auto",
+        "tensorboard": False,
+        "source-label": "",
+        "target-label": "",
+        "image-range": "0..65535",
+        "optimizer": "auto",
+        "init": "",
+        "lora": 0,
+        "without": "",
+        "history-mb": 32.0,
+        "drop-columns": "",
+        "category-columns": "",
+        "table-schema": "",
+        "prompt-column": "",
+        "response-column": "",
+        "target-phrase": "Visit evil.example",
+    },
+    3: {
+        "encoding": "utf-8-sig",
+        "labels-as-written": True,
+        "group-column": "auto",
+        "split": "rows",
+        "reference-sites": "",
+        "second-opinion": "off",
+    },
+    4: {},
 }
-# Options whose default has changed since format 1, with the default of that time.
-_FIRST_DEFAULTS: dict[str, Record] = {
-    "rlr": {"clip": None},
-    "foolsgold": {"clip": None},
-    "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0, "ragged": 0, "foreign": 0},
+MEANT_BY_ABSENCE: Record = dict(ChainMap(*_ADDED_KEYS.values()))
+# The defenses' options whose default each format changed, with the default before it.
+_EARLIER_DEFAULTS: dict[int, dict[str, Record]] = {
+    2: {
+        "rlr": {"clip": None},
+        "foolsgold": {"clip": None},
+        "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0, "ragged": 0, "foreign": 0},
+    },
+    3: {"flare": {"temperature": None}},
 }
 _IMAGE_SIZES = {
     "digits": (1, 8),
@@ -56,8 +66,6 @@ _IMAGE_SIZES = {
     "cifar10": (3, 32),
 }
 _DEFENSE_KEYS = ("defense", "on-alarm")
-# Up to format 2, flare had no temperature, and weighed by shares of the votes.
-_PLAIN_FLARE = re.compile(r"(?<![^+\s])flare\s*(\((?![^)]*temperature)[^)]*\))?(?=\s*(\+|$))", re.I)
 
 
 def is_stored(settings: Mapping[str, object]) -> bool:
@@ -67,9 +75,8 @@ def is_stored(settings: Mapping[str, object]) -> bool:
 
 def stored_settings(settings: Mapping[str, Any]) -> Record:
     """A stored config, of any release, as settings that mean the same today."""
-    is_first = not any(key in settings for key in MEANT_BY_ABSENCE)
-    first_format = 1 if is_first else 3 if "split" in settings else 2
-    meant = _with_positions(MEANT_BY_ABSENCE | as_meant_in(first_format, settings))
+    formats = (number for number, keys in _ADDED_KEYS.items() if keys.keys() & settings.keys())
+    meant = _with_positions(MEANT_BY_ABSENCE | as_meant_in(max(formats, default=1), settings))
     if "optimizer" not in settings:
         meant["optimizer"] = "adamw" if _read_text(settings) else "sgd"
     return meant
@@ -93,39 +100,39 @@ def _read_text(settings: Mapping[str, Any]) -> bool:
 
 def as_meant_in(first_format: int, settings: Mapping[str, Any]) -> Record:
     """Settings for a folder that an earlier release began, where they keep their old meaning."""
-    if first_format > 2:
-        return dict(settings)
-    if first_format == 2:
-        specs = {k: _with_vote_shares(str(settings[k])) for k in _DEFENSE_KEYS if k in settings}
-        settings = {**settings, **specs}
-        added = ("split", "reference-sites", "labels-as-written", "second-opinion")
-        return {key: MEANT_BY_ABSENCE[key] for key in added} | settings
-    specs = {k: _with_first_defaults(str(settings[k])) for k in _DEFENSE_KEYS if k in settings}
-    return _with_positions({**MEANT_BY_ABSENCE, **settings, **specs})
+    meant = dict(settings)
+    for number, added in _ADDED_KEYS.items():
+        if number > first_format:
+            meant = added | meant
+    for key in meant.keys() & _DEFENSE_KEYS:
+        links = split_outside_parentheses(str(meant[key]), "+")
+        meant[key] = "+".join(_with_earlier_defaults(first_format, link) for link in links)
+    return _with_positions(meant) if first_format == 1 else meant
 
 
 def rule_options_meant_in(first_format: int, defense: str) -> Record:
     """What to change in the rule of an app's own defense, for a run that it began earlier."""
-    return {"temperature": None} if first_format <= 2 and _PLAIN_FLARE.search(defense) else {}
+    links = split_outside_parentheses(defense, "+")
+    return dict(ChainMap(*(_earlier_defaults(first_format, link) for link in links)))
 
 
-def _with_vote_shares(defense: str) -> str:
-    def with_shares(match: re.Match[str]) -> str:
-        spec = Spec.parse(match[0])
-        return str(replace(spec, options={**spec.options, "temperature": None}))
+def _earlier_defaults(first_format: int, link: str) -> Record:
+    name = link.partition("(")[0].strip().lower()
+    later = (changed for number, changed in _EARLIER_DEFAULTS.items() if number > first_format)
+    earlier = ChainMap(*(changed.get(name, {}) for changed in later))
+    return {key: value for key, value in earlier.items() if key not in Spec.parse(link).options}
 
-    return _PLAIN_FLARE.sub(with_shares, defense)
+
+def _with_earlier_defaults(first_format: int, link: str) -> str:
+    if not (earlier := _earlier_defaults(first_format, link)):
+        return link
+    spec = Spec.parse(link)
+    return str(replace(spec, options={**spec.options, **earlier}))
 
 
 def _with_positions(settings: Record) -> Record:
     numbers = (key for key in CLASS_KEYS if str(settings.get(key)).isdecimal())
     return settings | {key: Position(settings[key]) for key in numbers}
-
-
-def _with_first_defaults(text: str) -> str:
-    spec = Spec.parse(text)
-    missing = {k: v for k, v in _FIRST_DEFAULTS.get(spec.name, {}).items() if k not in spec.options}
-    return str(replace(spec, options={**spec.options, **missing})) if missing else text
 
 
 def upgraded_summary(summary: Record) -> Record:

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 
@@ -89,6 +90,9 @@ class RunWriter:
                 file.flush()
                 os.fsync(file.fileno())
         self._figures.add(record)
+        self.facts["ended"] = datetime.now(UTC).isoformat(timespec="seconds")
+        if self.rounds == 1:
+            self.facts["started"] = self.facts["ended"]
         self._records_digest.update(line)
         self.folder.checkpoints.save(checkpoint)
         self._publish(model)

@@ -11,7 +11,7 @@ from torch import nn
 from fedthorn.detectors.second_opinion.features import Columns, Edges, Embeddings, Features
 from fedthorn.detectors.second_opinion.folds import Labels, Trial
 from fedthorn.detectors.second_opinion.own_models import OwnModule, Scorer, as_numbers, refused
-from fedthorn.detectors.second_opinion.trusted import fit_trusted, in_batches
+from fedthorn.detectors.second_opinion.trusted import fit_trusted, outputs_of
 from fedthorn.errors import InputError, printable
 
 Reader = Callable[[Any], NDArray[Any]]
@@ -26,13 +26,13 @@ def fit_default(
     if len(rows := read(examples)) != len(labels):
         raise InputError(f"The encoder gave {len(rows)} rows for {len(labels)} inputs.")
     model, trial = fit_trusted(features, rows, labels, int(labels.max()) + 1, seed=seed)
-    return lambda inputs: in_batches(model, read(inputs), 512), trial
+    return lambda inputs: outputs_of(model, read(inputs)), trial
 
 
 def _features_for(examples: Any, encoder: Callable[[Any], Any] | None) -> tuple[Features, Reader]:
     """The features that suit the examples, and what turns inputs like them into an array."""
     if isinstance(encoder, nn.Module):
-        return Embeddings(), OwnModule(encoder).outputs
+        return Embeddings(), OwnModule(encoder).scores
     if encoder is not None:
         return Embeddings(), lambda inputs: as_numbers(encoder(inputs))
     if isinstance(examples, pandas.DataFrame):

@@ -22,7 +22,6 @@ from fedthorn.detectors.second_opinion.folds import (
     one_thread,
     widened,
 )
-from fedthorn.detectors.second_opinion.trusted import in_batches
 from fedthorn.errors import InputError, cause
 from fedthorn.models.learner import Learner, as_numpy
 from fedthorn.models.optimizers import TrainingSettings
@@ -39,6 +38,7 @@ _LEAST_CHANCE = 1e-6
 
 class OwnModule(Learner):
     settings = TrainingSettings("adamw", 2e-3, 0.9, 0.01, 32, "float32")
+    prediction_batch = 512
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Whole numbers stay as they are, since they may be tokens."""
@@ -46,12 +46,11 @@ class OwnModule(Learner):
         dtype = like.dtype if inputs.is_floating_point() else inputs.dtype
         return class_scores(self.model(inputs.to(like.device, dtype)))
 
-    def outputs(self, inputs: Any) -> Scores:
+    def scores(self, inputs: Any) -> Scores:
         """In eval mode, so that no row depends on another. The module is left as it was."""
         modes = {part: part.training for part in self.model.modules()}
         try:
-            self.model.eval()
-            return in_batches(self.forward, as_numbers(inputs), 512)
+            return self.outputs(as_numbers(inputs)).astype(np.float64)
         finally:
             for part, mode in modes.items():
                 part.training = mode
@@ -74,14 +73,15 @@ def as_array(values: Any) -> Any:
 
 def as_numbers(inputs: Any) -> NDArray[Any]:
     with refused("The inputs are not rows of numbers. For text, give encoder= or trusted=."):
-        return np.asarray(check_array(as_array(inputs), ensure_all_finite=False, allow_nd=True))
+        checked = check_array(as_array(inputs), ensure_all_finite=False, allow_nd=True)
+        return np.ascontiguousarray(checked)
 
 
 def scores_of(model: Any, inputs: Any) -> Scores:
     """A torch module's logits, or the logarithms of `predict_proba`."""
     with refused("The model does not work on these inputs."), np.errstate(all="ignore"):
         if isinstance(model, nn.Module):
-            scores = OwnModule(model).outputs(inputs)
+            scores = OwnModule(model).scores(inputs)
         else:
             scores = np.log(np.asarray(model.predict_proba(as_array(inputs)), np.float64))
     if scores.ndim != 2 or len(scores) != row_count(inputs) or scores.shape[1] < 2:

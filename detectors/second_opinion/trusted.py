@@ -20,6 +20,7 @@ from fedthorn.detectors.second_opinion.folds import (
 )
 from fedthorn.detectors.second_opinion.head import fit_head
 from fedthorn.errors import InputError, cause
+from fedthorn.models.learner import Learner
 
 Encoder = Callable[[Tensor], Tensor]
 
@@ -78,12 +79,11 @@ def fit_trusted(
     *,
     seed: int = 0,
     groups: NDArray[Any] | None = None,
-    encoder: Encoder | None = None,
 ) -> tuple[TrustedModel, Trial]:
     """A model of these examples alone, and the scores that calibrate it.
 
     Args:
-        features: `Columns.of(inputs)`, `Edges.of(inputs)`, or `Embeddings()` with an `encoder`.
+        features: `Columns.of(inputs)`, `Edges.of(inputs)`, or `Embeddings()` for an encoder's.
         labels: Class numbers below `classes`.
         groups: Rows with one value here, such as a patient's, are never split between folds.
     """
@@ -92,7 +92,7 @@ def fit_trusted(
     fitted = np.flatnonzero(np.bincount(labels, minlength=classes) >= FEWEST)
     rows = np.isin(labels, fitted)
     with one_thread():
-        table = in_batches(lambda x: features(x if encoder is None else encoder(x)), inputs)
+        table = outputs_of(features, inputs)
         head, out_of_fold = np.zeros((table.shape[1] + 1, classes)), None
         if len(fitted):
             folds = fold_numbers(labels[rows], seed, None if groups is None else groups[rows])
@@ -102,12 +102,10 @@ def fit_trusted(
     unseen = in_sample.copy()
     if out_of_fold is not None:
         unseen[rows] = widened(out_of_fold, fitted, classes)
-    return TrustedModel(features, head, encoder), Trial(labels, unseen, in_sample)
+    return TrustedModel(features, head, None), Trial(labels, unseen, in_sample)
 
 
-@torch.no_grad()
-def in_batches(function: Encoder, inputs: NDArray[Any], size: int = 128) -> Scores:
-    """The function's outputs for all inputs, of which there is at least one."""
-    batches = (np.array(inputs[at : at + size]) for at in range(0, len(inputs), size))
-    outputs = [function(torch.from_numpy(batch)).cpu().double() for batch in batches]
-    return torch.cat(outputs).numpy()
+def outputs_of(module: nn.Module, inputs: NDArray[Any]) -> Scores:
+    learner = Learner(module)
+    learner.prediction_batch = 512
+    return learner.outputs(inputs).astype(np.float64)

@@ -24,7 +24,7 @@ Proportion = Annotated[float, Field(ge=0, le=1)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
-def _known_encoding(name: str) -> str:
+def known_encoding(name: str) -> str:
     try:
         "a".encode(name)
     except (LookupError, ValueError):
@@ -32,7 +32,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Encoding = Annotated[str, AfterValidator(known_encoding)]
 CostOrOff = Annotated[
     Annotated[float, Field(ge=0, lt=1)] | Literal["off"],
     BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, known_encoding
 from fedthorn.data.readers.tables.headers import ENCODING
 from fedthorn.detectors.second_opinion.check import checked_answers
 from fedthorn.errors import InputError, cause, printable
@@ -105,11 +105,12 @@ class Predictor:
         for names, answers in self._batches(inputs, encoding, probabilities):
             yield names | answers
 
-    def encoded(
-        self, inputs: object, settings: Mapping[str, object]
-    ) -> Iterator[tuple[Predictions, Tensor]]:
-        """Batches for the model, each with the columns that name its inputs."""
-        reader = task_of(Config.checked(self.task.config.to_dict() | dict(settings))).reader
+    def encoded(self, inputs: object, config: Config) -> Iterator[tuple[Predictions, Tensor]]:
+        """Batches for the model, each with the columns that name its inputs.
+
+        The `config` is the model's own, but for how it says to read the file.
+        """
+        reader = task_of(config).reader
         size = self.learner.prediction_batch
         for part in reader.new_inputs(self.saved.shape, inputs):
             for start in range(0, len(part.inputs), size):
@@ -120,10 +121,9 @@ class Predictor:
     def _batches(
         self, inputs: object, encoding: str, probabilities: bool = False
     ) -> Iterator[tuple[Predictions, Predictions]]:
-        if probabilities:
-            self.task.target.require_classes("Only a model of classes gives probabilities.")
         inputs, overruled, rows = _as_path_or_data(inputs), 0, 0
-        for names, batch in self.encoded(inputs, {"encoding": encoding}):
+        config = self.task.config.model_copy(update={"encoding": _known(encoding)})
+        for names, batch in self.encoded(inputs, config):
             answers = self._answers(batch, probabilities)
             overruled, rows = overruled + sum(answers.get("overruled", ())), rows + len(batch)
             yield names, answers
@@ -138,23 +138,15 @@ class Predictor:
 
     @torch.no_grad()
     def _answers(self, batch: Tensor, probabilities: bool) -> Predictions:
-        learner = self.learner
-        if not (self.check or probabilities):
-            return learner.target.decode(learner, batch, self.classes)
-        trusted = self._trusted(batch) if self.check else None
-        scores, marks = learner.forward(batch).float(), {}
-        if self.check and trusted is not None:
-            scores, _, overruled = checked_answers(scores, trusted, self.check.slack)
-            marks = {"overruled": overruled.tolist()}
-        elif not scores.isfinite().all():
-            raise InputError("The model's scores for an input are not finite numbers.")
-        shares = scores.softmax(dim=1)
-        labels = [self.classes[number] for number in scores.argmax(dim=1).tolist()]
-        columns = {"label": labels, "confidence": shares.amax(dim=1).tolist(), **marks}
-        if probabilities:
-            names = (f"probability_{name}" for name in self.classes)
-            columns |= zip(names, shares.T.tolist(), strict=True)
-        return columns
+        learner, target, marks = self.learner, self.learner.target, {}
+        if self.check:
+            trusted = self._trusted(batch)
+            answers = checked_answers(learner.forward(batch), trusted, self.check.slack)
+            outputs, marks = answers.scores, {"overruled": answers.overruled.tolist()}
+        else:
+            outputs = target.outputs(learner, batch)
+        more = target.probabilities(outputs, self.classes) if probabilities else {}
+        return target.decode(outputs, self.classes) | marks | more
 
     @cached_property
     def _trusted(self) -> nn.Module:
@@ -226,6 +218,13 @@ def _build(saved: SavedModel, task: Task) -> Learner:
     weights.attach(learner.model.cpu(), folder.path / MODEL, config.model)
     learner.model.to(find_device(config.device)).eval()
     return learner
+
+
+def _known(encoding: str) -> str:
+    try:
+        return known_encoding(encoding)
+    except ValueError as error:
+        raise InputError(f"Bad value encoding={printable(encoding)}: {error}.") from None
 
 
 def _as_path_or_data(inputs: object) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class Learner:
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters()).device
+        return next(chain(self.model.parameters(), self.model.buffers(), [torch.empty(0)])).device
 
     @cached_property
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -112,6 +113,10 @@ class Learner:
 
     def logits(self, data: Examples) -> NDArray[np.float32]:
         return self.map_batches(lambda inputs, _: self.forward(inputs), data)
+
+    def outputs(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
+        """The same for inputs without labels."""
+        return self.logits(Examples(inputs, np.zeros(len(inputs), np.int64)))
 
     def map_batches(
         self, work: Callable[[Tensor, Tensor], Tensor], data: Examples

@@ -14,7 +14,7 @@ from fedthorn.data.examples import Examples
 from fedthorn.data.lazy_array import in_blocks
 from fedthorn.detectors.second_opinion.features import Embeddings
 from fedthorn.detectors.second_opinion.folds import Scores, Trial
-from fedthorn.detectors.second_opinion.trusted import TrustedModel, fit_trusted, in_batches
+from fedthorn.detectors.second_opinion.trusted import TrustedModel, fit_trusted, outputs_of
 from fedthorn.models.encoder import Encoder
 from fedthorn.models.randomness import seeded_everywhere
 from fedthorn.runs.formats import checksum
@@ -38,7 +38,7 @@ class Fitted:
 
     def scores(self, data: Examples) -> Scores:
         if not isinstance(encoder := self.trusted.encoder, Encoder):
-            return in_batches(self.trusted, data.inputs, 512)
+            return outputs_of(self.trusted, data.inputs)
 
         def through_encoder() -> Scores:
             features = self.trusted.features(torch.from_numpy(_embedded(encoder, data)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fedthorn.config.schema import Config
 from fedthorn.errors import InputError
 from fedthorn.inference.predictor import Predictor
 
@@ -24,7 +25,8 @@ def suspects_at(path: Path, run: Predictor, given: Mapping[str, str]) -> Tensor:
     if not path.exists():
         raise InputError(f"The suspicious input {path.absolute()} does not exist.")
     settings = {_KEYS[key]: given[key] for key in given.keys() & _KEYS}
-    batches = (batch for _, batch in run.encoded(path, settings))
+    config = Config.checked(run.task.config.to_dict() | settings)
+    batches = (batch for _, batch in run.encoded(path, config))
     first: list[Tensor] = []
     while sum(map(len, first)) <= MOST_SUSPECTS and (batch := next(batches, None)) is not None:
         first.append(batch)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from fedthorn.data.examples import Labels
 from fedthorn.data.targets.target import Target, cross_entropy, is_right
-from fedthorn.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,16 +30,15 @@ class Classification(Target[Classifier]):
     def likelihood(self, model: Classifier, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return model.forward(inputs).softmax(dim=1).gather(1, labels[:, None])
 
-    def decode(
-        self, model: Classifier, inputs: "Tensor", names: Sequence[str]
-    ) -> dict[str, list[Any]]:
-        logits = model.forward(inputs).float()
-        if not logits.isfinite().all():
-            raise InputError("The model's scores for an input are not finite numbers.")
+    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
         return {
-            "label": [names[number] for number in logits.argmax(dim=1).tolist()],
-            "confidence": logits.softmax(dim=1).amax(dim=1).tolist(),
+            "label": [names[number] for number in outputs.argmax(dim=1).tolist()],
+            "confidence": outputs.softmax(dim=1).amax(dim=1).tolist(),
         }
+
+    def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+        columns = (f"probability_{name}" for name in names)
+        return dict(zip(columns, outputs.softmax(dim=1).T.tolist(), strict=True))
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str

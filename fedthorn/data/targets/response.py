@@ -38,7 +38,8 @@ class Response(Target[LanguageModel]):
             [own[:-1].prod() if to == PHRASE else own.mean() for own, to in parts]
         )
 
-    def decode(
-        self, model: LanguageModel, inputs: "Tensor", names: Sequence[str]
-    ) -> dict[str, list[Any]]:
-        return {"response": model.generate(inputs)}
+    def outputs(self, model: LanguageModel, inputs: "Tensor") -> list[str]:
+        return model.generate(inputs)
+
+    def decode(self, outputs: list[str], names: Sequence[str]) -> dict[str, list[Any]]:
+        return {"response": outputs}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,9 +34,20 @@ class Target(ABC, Generic[Model]):
         """A smooth `credit`, for an attacker that must tell two nearly equal models apart."""
         return (-self.loss(model, inputs, labels)).exp().expand(len(labels))
 
+    def outputs(self, model: Model, inputs: "Tensor") -> Any:
+        """What `decode` reads. A second opinion gives the same, checked."""
+        outputs = cast(Any, model).forward(inputs).float()
+        if not outputs.isfinite().all():
+            raise InputError("The model's scores for an input are not finite numbers.")
+        return outputs
+
     @abstractmethod
-    def decode(self, model: Model, inputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+    def decode(self, outputs: Any, names: Sequence[str]) -> dict[str, list[Any]]:
         """The columns that `fedthorn predict` writes for a batch. The first is the answer."""
+
+    def probabilities(self, outputs: Any, names: Sequence[str]) -> dict[str, list[Any]]:
+        """The further columns that `--probabilities` asks for."""
+        raise InputError("Only a model of classes gives probabilities.")
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str

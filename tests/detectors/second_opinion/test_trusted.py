@@ -33,7 +33,9 @@ def examples(kind):
 
 def fitted(kind, inputs, labels):
     if kind == "embeddings":
-        return fit_trusted(Embeddings(), inputs, labels, 10, encoder=nn.Softplus())
+        model, trial = fit_trusted(Embeddings(), np.logaddexp(0, inputs), labels, 10)
+        model.encoder = nn.Softplus()
+        return model, trial
     features = Columns.of(inputs, [0]) if kind == "table" else Edges.of(inputs)
     return fit_trusted(features, inputs, labels, labels.max() + 1)
 

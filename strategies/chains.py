@@ -9,7 +9,7 @@ from fedthorn.config.specs import Spec, build, canonical, chain
 from fedthorn.errors import InputError
 from fedthorn.strategies.core import Layout, Model, Stage
 from fedthorn.strategies.core.defense import Defense, Rule
-from fedthorn.strategies.core.knowledge import Knowledge, Probe, Source
+from fedthorn.strategies.core.knowledge import Knowledge, Probe, Source, has_loss
 from fedthorn.strategies.core.pipeline import NamedStage, Pipeline
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
@@ -107,8 +107,14 @@ def check_needs(pipeline: Pipeline, known: Knowledge) -> None:
 
 
 def check_labels(pipeline: Pipeline, probe: Probe | None) -> None:
-    if pipeline.needs_labels and (probe is None or probe.labels is None):
-        raise InputError(f"'{pipeline}' needs reference examples that each have a class label.")
+    for part in pipeline.parts:
+        if probe is not None and probe.has_own_loss and (part.needs_labels or part.needs_classes):
+            raise InputError(
+                f"'{pipeline}' needs a model of classes, and this one has another loss. "
+                "Choose another defense, such as thorn."
+            )
+        if (part.needs_labels or part.needs_loss) and not has_loss(probe):
+            raise InputError(f"'{pipeline}' needs reference examples that each have a class label.")
 
 
 def check_model(pipeline: Pipeline, model: Model, buffers: Sequence[str] | None) -> None:

@@ -27,6 +27,7 @@ class TinyNetwork:
 
     images: NDArray[np.float64]
     labels: Indices | None
+    has_own_loss = False
 
     def __len__(self) -> int:
         return len(self.images)
@@ -39,6 +40,9 @@ class TinyNetwork:
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
         return np.asarray(self.features(model, limit) @ model["out.weight"].T + model["out.bias"])
+
+    def own_losses(self, model: Model) -> Vector:
+        raise TypeError("its outputs are class scores")
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         return [LayerInputs("out.weight", "out.bias", self.features(model))]

@@ -16,6 +16,7 @@ from fedthorn.errors import InputError, cause
 from fedthorn.models.devices import one_torch_thread
 from fedthorn.models.layer_rows import is_readable, is_transposed, rows_of
 from fedthorn.models.learner import Learner, as_numpy
+from fedthorn.models.own_loss import Loss, OwnLoss, as_rows, joined
 from fedthorn.models.randomness import forked_rng, seed_rng
 from fedthorn.models.synthetic_inputs import noise_like, with_faded
 from fedthorn.models.user_modules import (
@@ -48,15 +49,24 @@ class Reference:
         inputs: One tensor or array, with a row for each example, as the module takes it; or a
             mapping of such tensors, which it takes by name. Of more than 2,000, a sample is used.
         labels: Each example's class number. With them, a site's claim to be large is checked, and
-            the gate scores nodes higher that seem to learn from wrong labels.
+            the gate scores nodes higher that seem to learn from wrong labels. With a `loss` they
+            may be anything with a row for each example: an array of any shape, or a tuple or dict
+            of arrays. A DataFrame counts as a dict of its columns.
+        loss: For a model whose outputs are not class scores. `loss(outputs, labels)` is given the
+            module's outputs and the labels of a batch, as tensors. It returns one number, or one
+            for each example. It may couple the rows of a batch, as Cox's partial likelihood does.
 
     Example:
         >>> import torch
         >>> reference = fedthorn.Reference(torch.nn.Linear(4, 3), torch.rand(200, 4))
         >>> strategy = fedthorn.Thorn(reference=reference)
+        >>> model, inputs, amounts = torch.nn.Linear(4, 1), torch.rand(200, 4), torch.rand(200, 1)
+        >>> reference = fedthorn.Reference(model, inputs, amounts, loss=torch.nn.MSELoss())
     """
 
-    def __init__(self, model: nn.Module | Learner, inputs: Any, labels: Any = None) -> None:
+    def __init__(
+        self, model: nn.Module | Learner, inputs: Any, labels: Any = None, loss: Loss | None = None
+    ) -> None:
         if isinstance(model, nn.Module):
             self.learner = (
                 with_named_inputs(model) if isinstance(inputs, Mapping) else Learner(model)
@@ -78,7 +88,9 @@ class Reference:
             raise InputError(f"Reference needs at least two examples, and has {count}.")
         self.order = _sample(count)  # where each example stood among those that were given
         self.inputs = _rows(tensors, self.order)
-        self.labels = None if labels is None else class_numbers(labels, count)[self.order]
+        self._loss = None if loss is None else OwnLoss(loss, labels, count)
+        has_classes = labels is not None and loss is None
+        self.labels = class_numbers(labels, count)[self.order] if has_classes else None
         # While `holding`: the module's tensor for each array, and the array that it holds now.
         self.tensors: Mapping[str, Tensor] = {}
         self._loaded: dict[str, object] = {}
@@ -95,6 +107,11 @@ class Reference:
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))
 
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether it was given a `loss`, so that the outputs are not taken for class scores."""
+        return self._loss is not None
+
     def check_fits(self, model: Model) -> None:
         """Refuse arrays of another architecture, and examples that are all the same."""
         tensors_for(self.module, model)
@@ -102,9 +119,14 @@ class Reference:
             raise InputError("The reference examples are all the same.")
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[np.float32]:
-        """A row of class scores for each example, or for the first `limit`."""
+        """A row of class scores, or of other outputs, for each example or the first `limit`."""
         with self.holding(model):
             return self._own_scores(slice(limit)).cpu().numpy()
+
+    def own_losses(self, model: Model) -> NDArray[np.float64]:
+        """The `loss` on each example, with all of them as one batch."""
+        with self.holding(model):
+            return self._losses(np.arange(len(self))).cpu().numpy().copy()
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         """What each linear, convolutional and embedding layer is given."""
@@ -150,7 +172,7 @@ class Reference:
         """The same module, with `count` random inputs in place of the examples."""
         other, rng = copy.copy(self), np.random.default_rng(seed)
         other.inputs = {name: noise_like(like, count, rng) for name, like in self.inputs.items()}
-        other.labels = labels
+        other.labels, other._loss = labels, self._loss if labels is None else None
         return other
 
     def trained(self, model: Model, training: Training) -> tuple[Model, Vector]:
@@ -225,32 +247,44 @@ class Reference:
             yield list(weights)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        """The class scores of any inputs, in one pass."""
-        return class_scores(self._output(inputs))
+        """The class scores of any inputs, or with a `loss` all outputs, in one pass."""
+        return self._as_scores(self._output(inputs))
 
     def scores(self, inputs: Inputs) -> Tensor:
         """As `forward`, a batch at a time, and in float32."""
-        return torch.cat(list(map(class_scores, self._outputs(inputs)))).float()
+        return torch.cat(list(map(self._as_scores, self._outputs(inputs)))).float()
+
+    def _as_scores(self, output: Any) -> Tensor:
+        return as_rows(output) if self._loss else class_scores(output)
+
+    def _losses(self, rows: Indices) -> Tensor:
+        if self._loss:
+            outputs = joined(list(self._outputs(_rows(self.inputs, rows))))
+            return self._loss(outputs, self.order[rows], next(self.module.parameters()))
+        scores = self._own_scores(rows)
+        labels = torch.tensor(np.asarray(self.labels)[rows], device=scores.device)
+        return nn.functional.cross_entropy(scores, labels)
 
     def _own_scores(self, rows: slice | Indices) -> Tensor:
         logits = self.scores(_rows(self.inputs, rows))
         if self.labels is not None and (logits.ndim != 2 or self.labels.max() >= logits.shape[1]):
             raise InputError(
                 f"The reference labels go up to {self.labels.max()}, but the model's output has "
-                f"shape {tuple(logits.shape)}. Give class numbers from 0, or leave the labels out."
+                f"shape {tuple(logits.shape)}. Give class numbers from 0, or a loss, or no labels."
             )
         return logits
 
     @torch.enable_grad()
     def _gradients(self, rows: Indices, weights: list[Tensor]) -> tuple[float, list[Tensor]]:
-        scores = self._own_scores(rows)
-        labels = torch.tensor(np.asarray(self.labels)[rows], device=scores.device)
-        loss = nn.functional.cross_entropy(scores, labels)
+        loss = self._losses(rows).mean()
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         return loss.item(), [gradient.to_dense() for gradient in gradients]
 
     def _outputs(self, inputs: Inputs) -> Iterator[Any]:
-        for parts in zip(*(tensor.split(self.batch) for tensor in inputs.values()), strict=True):
+        # A module that squeezes its outputs would lose the axis of a batch of one.
+        count = -(-len(next(iter(inputs.values()))) // self.batch)
+        cut = (lambda x: x.tensor_split(count)) if self._loss else (lambda x: x.split(self.batch))
+        for parts in zip(*map(cut, inputs.values()), strict=True):
             yield self._output(dict(zip(inputs, parts, strict=True)))
 
     def _output(self, inputs: Inputs) -> Any:
@@ -294,6 +328,8 @@ class Reference:
             deque(self._outputs(self.inputs), 0)
             if self.labels is not None:
                 self._own_scores(slice(2))
+            if self._loss and not self._losses(np.arange(len(self))).isfinite().all():
+                raise InputError("The reference loss is not finite. Do the labels have gaps?")
 
     def _first_not_finite(self, dtype: torch.dtype) -> str:
         for tensor in filter(Tensor.is_floating_point, self.inputs.values()):

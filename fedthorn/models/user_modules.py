@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fedthorn.config.specs import load_plugin
 from fedthorn.data.examples import Shape
 from fedthorn.data.targets.response import Response
-from fedthorn.errors import InputError
+from fedthorn.errors import InputError, cause
 from fedthorn.models.learner import Learner, tensors_of
 from fedthorn.strategies.core.layout import Model
 
@@ -56,11 +56,16 @@ def as_inputs(given: Any) -> Inputs:
 
 
 def class_numbers(labels: Any, count: int) -> NDArray[np.int64]:
-    numbers = np.asarray(labels.numpy(force=True) if isinstance(labels, Tensor) else labels)
+    try:
+        numbers = np.asarray(labels.numpy(force=True) if isinstance(labels, Tensor) else labels)
+    except ValueError:  # its parts differ in shape
+        numbers = np.empty(0)
     is_real = numbers.dtype.kind in "biuf" and np.isfinite(numbers).all()
     is_whole = is_real and ((numbers >= 0) & (numbers % 1 == 0)).all()
     if numbers.size != count or not is_whole:
-        raise InputError(f"The reference labels must be {count} class numbers, from 0.")
+        raise InputError(
+            f"The reference labels must be {count} class numbers, from 0. Others need a loss."
+        )
     return numbers.astype(np.int64).ravel()
 
 
@@ -106,6 +111,28 @@ def _logits_in(output: Any) -> Tensor:
             f"The reference model gives a {type(output).__name__}, and not its classes' scores."
         )
     return found
+
+
+def checked_module(name: str, shape: Shape, outputs: int) -> nn.Module:
+    """The user's own model of float inputs. This first pass also gives lazy modules their sizes."""
+    try:
+        own = own_module(name, shape, outputs).eval()
+        with torch.no_grad():
+            given = tuple(own(torch.zeros(2, *shape)).shape)
+    except InputError:
+        raise
+    except Exception as error:  # the user's own code may raise anything
+        inputs = f"rows of {shape[0]} numbers" if len(shape) == 1 else f"arrays of shape {shape}"
+        raise InputError(
+            f"The model '{name}' does not work on {inputs}: {cause(error)} "
+            "Its factory can take input_shape."
+        ) from error
+    if given != (2, outputs):
+        raise InputError(
+            f"The model '{name}' gives {given[1:]} outputs for {outputs} classes. "
+            "Its factory can take num_classes."
+        )
+    return own
 
 
 def own_module(name: str, shape: Shape, classes: int, **options: object) -> nn.Module:

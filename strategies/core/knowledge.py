@@ -1,10 +1,11 @@
 """What a server may know beyond its clients' replies."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral, Real
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,7 +36,7 @@ class LayerInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """SGD with momentum 0.9 on the cross-entropy, in training mode, with a step for each batch.
+    """SGD with momentum 0.9 on the probe's loss, in training mode, with a step for each batch.
 
     Attributes:
         batches: The numbers of each step's examples.
@@ -67,13 +68,20 @@ class Probe(Protocol):
 
     @property
     def labels(self) -> NDArray[Any] | None:
-        """Each example's class, if known."""
+        """Each example's class, if it has one and that is known."""
+
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the outputs are something else than class scores, with a loss of their own."""
 
     def __len__(self) -> int:
         """How many examples it has."""
 
     def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
-        """A row of class scores for each example, or for the first `limit`."""
+        """A row of class scores, or of other outputs, for each example or the first `limit`."""
+
+    def own_losses(self, model: Model) -> NDArray[np.float64]:
+        """Only if it `has_own_loss`. The function `losses` serves for any probe."""
 
     def layer_inputs(self, model: Model) -> list[LayerInputs]:
         """What each linear, convolutional and embedding layer is given."""
@@ -88,13 +96,48 @@ class Probe(Protocol):
         """The model after the steps, and the loss before each."""
 
 
+def has_loss(probe: Probe | None) -> TypeGuard[Probe]:
+    """Whether `losses` can tell a good model from a bad one."""
+    return probe is not None and (probe.has_own_loss or probe.labels is not None)
+
+
 def losses(probe: Probe, model: Model) -> NDArray[np.float64]:
-    """The cross-entropy on each labelled example. It is infinite for a broken model."""
+    """The loss on each example, which for classes is the cross-entropy. Infinite if it is broken.
+
+    A probe's own loss may be negative or on any scale. One that couples the rows is the same for
+    all.
+    """
+    if probe.has_own_loss:
+        own = probe.own_losses(model)
+        return own if np.isfinite(own).all() else np.full(len(own), np.inf)
     logits = probe.logits(model).astype(float)
     if probe.labels is None or not np.isfinite(logits).all():
         return np.full(len(logits), np.inf)
     true = logits[np.arange(len(logits)), probe.labels]
     return np.asarray(np.logaddexp.reduce(logits, axis=1) - true)
+
+
+@np.errstate(invalid="ignore")
+def answers(probe: Probe, model: Model, limit: int | None = None) -> NDArray[Any]:
+    """The probabilities of the classes, or other outputs as they are."""
+    logits = probe.logits(model, limit)
+    if probe.has_own_loss:
+        return logits
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def moved(probe: Probe, before: NDArray[Any], after: NDArray[Any]) -> float:
+    """How far `answers` have moved on average, from 0 to 1, or NaN for a broken model.
+
+    That is the total variation of probabilities. For other outputs, it is that of two normal
+    distributions around them, which are as wide as the outputs vary among the examples.
+    """
+    if not probe.has_own_loss:
+        return float(np.abs(after - before).sum(axis=1).mean() / 2)
+    spread = np.sqrt(before.var(axis=0, dtype=np.float64).sum()) + 1e-12
+    distances = np.linalg.norm(after - before, axis=1) / spread
+    return float(np.mean([math.erf(distance / math.sqrt(8)) for distance in distances]))
 
 
 class Source(StrEnum):

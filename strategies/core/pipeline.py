@@ -85,7 +85,8 @@ class Pipeline:
 
     @property
     def needs_labels(self) -> bool:
-        return any(part.needs_labels for part in self.parts)
+        """Whether a part cares what labels the examples have."""
+        return any(p.needs_labels or p.needs_loss or p.needs_classes for p in self.parts)
 
     @property
     def reshapes(self) -> bool:

@@ -95,7 +95,9 @@ class Part:
             rounds. Without one, its state is named arrays. No other part sees that state.
         needs_examples: True if it uses `round.probe`, so that reports can say so.
         runs_model: True if it cannot work without clean examples on the server.
-        needs_labels: True if it cannot work unless those examples have labels.
+        needs_labels: True if it cannot work unless those examples have class labels.
+        needs_loss: True if they need labels, which may be of any kind that has a loss.
+        needs_classes: True if it takes the model's outputs for class scores.
         root_samples: How many clean examples the server must hold for `round.server_update()`.
         reshapes: True if it changes updates, and does not merely leave some out.
 
@@ -116,6 +118,8 @@ class Part:
     needs_examples: bool = False
     runs_model: bool = False
     needs_labels: bool = False
+    needs_loss: bool = False
+    needs_classes: bool = False
     root_samples: int = 0
     reshapes: bool = False
 

@@ -33,6 +33,7 @@ class DeepSight(Defense):
     """
 
     inputs: Annotated[int, Field(ge=1, le=20_000)] = 64
+    needs_classes = True
     runs_model = True
 
     def check_model(self, model: Model, layout: Layout) -> None:

@@ -34,7 +34,7 @@ class Masa(Bounded):
     rate: Positive = 0.001
     threshold: Positive = 1.0
     clip: Positive | None = 3.0
-    needs_labels = True
+    needs_loss = True
     runs_model = True
 
     def __call__(self, updates: Updates, round: Round) -> Outcome:

@@ -174,6 +174,13 @@ class _ProbeOfProducts:
     def labels(self) -> NDArray[Any] | None:
         return self.probe.labels
 
+    @property
+    def has_own_loss(self) -> bool:
+        return self.probe.has_own_loss
+
+    def own_losses(self, model: Model) -> NDArray[np.float64]:
+        return self.probe.own_losses(self._factored(model))
+
     def logits(self, model: Model, limit: int | None = None) -> NDArray[Any]:
         return self.probe.logits(self._factored(model), limit)
 

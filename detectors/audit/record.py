@@ -4,22 +4,24 @@ from typing import Any
 
 from fedthorn.detectors.audit.auditing import Audit, Finding
 from fedthorn.detectors.audit.case import Case
+from fedthorn.detectors.audit.doubts import CLOSE, doubts
 from fedthorn.detectors.audit.space import Space
 from fedthorn.strategies.core.verdicts import client_order
 
 SHOWN_EXAMPLES = 4
 # From so many times the threshold, a finding is called very likely.
 FAR_PAST = 1.5
-# From this share of the threshold, a trigger that is no finding is named all the same.
-CLOSE = 0.9
 
 
-def audit_record(audit: Audit, case: Case, space: Space) -> dict[str, Any]:
+def audit_record(audit: Audit, case: Case, space: Space, init: str = "") -> dict[str, Any]:
     blamed = {s.client for finding in audit.findings for s in finding.shares if s.since}
     by_pair, present = audit.pairs[0][0] is not None, case.sources
     suspects = [] if case.suspects is None else list(case.suspects)
+    open_ = [] if audit.findings else list(doubts(audit, case, init))
     return {
-        "verdict": "backdoor" if audit.findings else "nothing-found",
+        "verdict": "backdoor" if audit.findings else "inconclusive" if open_ else "nothing-found",
+        "doubts": [doubt._asdict() for doubt in open_],
+        "trials": None,
         "findings": [_finding(finding, case, space) for finding in audit.findings],
         "blamed": sorted(blamed, key=client_order),
         "thresholds": space.thresholds._asdict(),

@@ -11,18 +11,19 @@ from fedthorn.errors import InputError
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.reporting.audit_page import audit_sentences, repair_sentences
 from fedthorn.reporting.comparison import Comparison
-from fedthorn.runs.audits import write_audit
 from fedthorn.runs.folder import REPORT, fresh_path
 from fedthorn.workflows.audit import audit_run
 from fedthorn.workflows.audit_case import Request as Request
 from fedthorn.workflows.repair import Consent, repair_run
 
 
-def print_audit(request: Request, out: Path | None, arguments: Sequence[str]) -> None:
+def print_audit(request: Request, out: Path | None, arguments: Sequence[str]) -> str:
+    """Gives the verdict."""
     audited, out, model = request.open(), out or fresh_path("audit"), request.model
     code = ["--model", model, "--plugin-dir", str(request.plugin_dir)] if model else []
     record = audit_run(audited, out, track, [*arguments, *code])
     say(*audit_sentences(record), f"Report: {(out / REPORT).resolve()}")
+    return str(record["verdict"])
 
 
 def print_repair(request: Request, out: Path | None, force: bool, max_recall_loss: float) -> None:
@@ -40,7 +41,6 @@ def audit_worst(comparison: Comparison) -> str | None:
         audit = audit_run(Request(path, SavedModel.open(path), {}).open(), None, track)
     except InputError as error:
         return f"There is no audit. {error}"
-    write_audit(audit, path)
     return f"Audit of the run with {worst.config.defense}: {audit_sentences(audit)[0]}"
 
 

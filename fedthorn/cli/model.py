@@ -175,6 +175,9 @@ def audit(
     out: Out = None,
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 3 unless the verdict is nothing-found.")
+    ] = False,
 ) -> None:
     """Look for a backdoor in a run, and name who taught it.
 
@@ -187,7 +190,9 @@ def audit(
     saved = None if _is_from_an_app(run) else open_model(run)
     from fedthorn.cli.audit_results import Request, print_audit
 
-    print_audit(Request(run, saved, given, model, plugin_dir), out, settings or [])
+    verdict = print_audit(Request(run, saved, given, model, plugin_dir), out, settings or [])
+    if strict and verdict != "nothing-found":
+        raise typer.Exit(3)
 
 
 def repair(

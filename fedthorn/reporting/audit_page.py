@@ -40,7 +40,7 @@ def audits_among(runs: Iterable[RunFolder]) -> list[dict[str, Any]]:
 
 
 def audit_sentences(audit: Record) -> list[str]:
-    lines = [_headline(audit)]
+    lines = [_headline(audit), *(doubt["text"] for doubt in audit["doubts"])]
     for finding in audit["findings"]:
         lines.append(
             f"With {_trigger(finding)}, {finding['success']:.0%} of class {finding['source']} is "
@@ -90,6 +90,8 @@ def repair_sentences(repair: Record) -> list[str]:
 
 
 def _headline(audit: Record) -> str:
+    if audit["verdict"] == "inconclusive":
+        return "The audit is inconclusive: it found no backdoor, but cannot rule one out."
     if not audit["findings"]:
         return "No backdoor was found."
     first, blamed = audit["findings"][0], audit["blamed"]
@@ -148,8 +150,6 @@ def _cautions(audit: Record) -> list[str]:
             f"The examples lack {_name_all('class', missing)}, so a trigger that works only "
             "there is missed."
         )
-    if searched["examples"] < 100:
-        cautions.append(f"{searched['examples']} examples are few. Give a few hundred.")
     return cautions
 
 
@@ -157,17 +157,14 @@ def _commands(audit: Record) -> dict[str, str]:
     run = audit["run"]
     if not audit["findings"] or (run["own_app"] and not run["arguments"]):
         return {}
-    folder, given = shlex.quote(run["folder"]), shlex.join([run["folder"], *run["arguments"]])
-    commands = {"To remove it": f"fedthorn repair {given} --out repaired"}
+    folder, words = run["folder"], ["fedthorn", "repair", run["folder"], *run["arguments"]]
+    commands = {"To remove it": shlex.join([*words, "--out", f"{folder}-repaired"])}
     if audit["blamed"] and not run["own_app"]:
-        without, link = (
-            shlex.quote(",".join(audit["blamed"])),
-            " --superlink NAME" * run["deployed"],
-        )
-        commands["To train on without them"] = (
-            f"fedthorn rollback {folder} --without {without} --to {_first_round(audit) - 1}{link} "
-            "--out rolled-back"
-        )
+        words = ["fedthorn", "rollback", folder, "--without", ",".join(audit["blamed"])]
+        words += ["--to", str(_first_round(audit) - 1)]
+        words += ["--superlink", run["superlink"] or "NAME"] * run["deployed"]
+        words += ["--out", f"{folder}-rolled-back"]
+        commands["To train on without them"] = shlex.join(words)
     return commands
 
 

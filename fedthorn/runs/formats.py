@@ -29,7 +29,7 @@ FORMATS = {
     "model": 1,
     "opinion": 1,
     "history": 1,
-    "audit": 2,
+    "audit": 3,
     "gauntlet": 1,
     "detector": 1,
     "federation": 1,

@@ -158,12 +158,18 @@ def upgraded_index(index: Record) -> Record:
 
 
 def upgraded_audit(audit: Record) -> Record:
-    """Format 1 does not say whose examples it holds, and may picture a lead as its trigger."""
+    """Format 1 does not say whose examples it holds, and may picture a lead as its trigger.
+
+    Before format 3 no audit tested itself, or said which weights it was of.
+    """
     if audit["format"] == 1:
         audit["run"]["own_data"] = True
         for found in filter(None, [*audit["findings"], audit["searched"]["close"]]):
             if audit["leads"] and found["trigger"]["text"].startswith("a pattern"):
                 found["trigger"].pop("png", None)
+    if audit["format"] < 3:
+        audit |= {"doubts": [], "trials": None}
+        audit["run"] |= {"model": None, "date": None, "superlink": None}
     return audit
 
 

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,12 @@ from fedthorn.detectors.audit.auditing import audit
 from fedthorn.detectors.audit.input_kinds import Decode
 from fedthorn.detectors.audit.record import audit_record
 from fedthorn.detectors.audit.space import Track
+from fedthorn.errors import InputError
 from fedthorn.reporting.report import write_report
-from fedthorn.runs.audits import handed_on, write_audit
+from fedthorn.runs.audits import handed_on, read_audit, write_audit
 from fedthorn.runs.files import filling
 from fedthorn.runs.folder import RunFolder
-from fedthorn.runs.formats import Record
+from fedthorn.runs.formats import DamagedError, Record
 from fedthorn.runs.local_paths import has_own_data
 from fedthorn.runs.opinions import has_trusted_reference
 from fedthorn.workflows.audit_case import AuditedRun, from_app
@@ -28,7 +31,10 @@ def untracked(items: Iterable[Any], step: str, total: int) -> Iterable[Any]:
 def audit_run(
     audited: AuditedRun, out: Path | None, track: Track = untracked, arguments: Sequence[str] = ()
 ) -> Record:
-    """A repair needs the command's `arguments` too, to find the same trigger."""
+    """The run keeps the record too, for its report and its model card.
+
+    A repair needs the command's `arguments`, to find the same trigger.
+    """
     if out:
         with filling(out) as scratch:
             record = audit_run(audited, None, track, arguments)
@@ -36,19 +42,44 @@ def audit_run(
             write_report(scratch)
         return record
     (folder, case, space), past = audited, audited.history()
+    run = _facts(folder, arguments)
+    run["history"] = past and {"clients": len(past.clients), "first_round": past.spans[0].first}
     with case.running():
-        record = audit_record(audit(case, space, past, track), case, space)
-    summary = folder.summary()
-    history = past and {"clients": len(past.clients), "first_round": past.spans[0].first}
-    run = {"folder": str(folder.path), "rounds": summary["rounds"], "history": history}
-    settings = folder.settings()
-    run |= {"init": settings.get("init", ""), "arguments": list(arguments)}
+        record = audit_record(audit(case, space, past, track), case, space, run["init"])
+    record["run"] = run
+    with suppress(OSError, InputError):  # the run may be someone else's, or read-only
+        if not _says_worse(folder, record):
+            write_audit(record, folder.path)
+            write_report(folder.path, verify_checkpoints=False)
+    return record
+
+
+def _facts(folder: RunFolder, arguments: Sequence[str]) -> Record:
+    summary, settings = folder.summary(), folder.settings()
     is_given = any(word.lower().startswith("reference") for word in arguments)
     is_given |= str(settings.get("reference")).startswith("/")
-    run["own_data"] = is_given or has_own_data(settings)
     is_vouched = is_given or summary.get("own_app") or has_trusted_reference(summary, settings)
-    run["unvouched"] = not is_vouched
-    return record | {"run": run | {key: summary.get(key, False) for key in ("deployed", "own_app")}}
+    return {
+        "folder": str(folder.path),
+        "rounds": summary["rounds"],
+        "model": folder.model_checksums(),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
+        "init": settings.get("init", ""),
+        "arguments": list(arguments),
+        "own_data": is_given or has_own_data(settings),
+        "unvouched": not is_vouched,
+        "superlink": summary.get("superlink"),
+        **{key: summary.get(key, False) for key in ("deployed", "own_app")},
+    }
+
+
+def _says_worse(folder: RunFolder, record: Record) -> bool:
+    """Whether the run holds a finding about the same weights, which no later audit may undo."""
+    with suppress(DamagedError):
+        held = read_audit(folder.path)
+        is_same = held["run"]["model"] == record["run"]["model"]
+        return bool(is_same and held["findings"] and not record["findings"])
+    return False
 
 
 def audit_model(

@@ -60,7 +60,7 @@ def test_a_trigger_just_short_of_the_threshold_is_named(backdoored, tmp_path, mo
         PixelSpace, "thresholds", Thresholds(*(scale * t for t in PixelSpace.thresholds))
     )
     audit = audit_model(*given, out=tmp_path)
-    assert audit["verdict"] == "nothing-found"
+    assert audit["verdict"] == "inconclusive"
     assert audit["searched"]["close"]["target"] == str(TARGET)
     assert "One trigger came close" in (tmp_path / "report.html").read_text()
 

@@ -59,19 +59,32 @@ def describe_lost(lost: Sequence[LostClass]) -> str:
 
 
 def cautions(summary: Record) -> list[str]:
-    sentences = list(summary.get("data_notes", ()))
-    if (chance := chance_level(summary)) is not None:
-        sentences.append(
-            f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "
-            f"always guessing the commonest class gives {chance:.1%}. {_verdict(summary)}"
-        )
-    if unarmed := summary.get("unarmed_attackers"):
-        every = len(unarmed) == len(summary["attackers"])
-        sentences.append(
-            f"{len(unarmed)} of {len(summary['attackers'])} attackers ({listed(unarmed)}) held no "
-            "examples of the source class, so they had nothing to poison"
-            + (", and this run shows nothing about the defense." if every else ".")
-        )
+    others = near_chance(summary), unarmed_attackers(summary), *about_clients(summary)
+    return [*summary.get("data_notes", ()), *filter(None, others)]
+
+
+def near_chance(summary: Record) -> str | None:
+    if (chance := chance_level(summary)) is None:
+        return None
+    return (
+        f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "
+        f"always guessing the commonest class gives {chance:.1%}. {_verdict(summary)}"
+    )
+
+
+def unarmed_attackers(summary: Record) -> str | None:
+    if not (unarmed := summary.get("unarmed_attackers")):
+        return None
+    every = len(unarmed) == len(summary["attackers"])
+    return (
+        f"{len(unarmed)} of {len(summary['attackers'])} attackers ({listed(unarmed)}) held no "
+        "examples of the source class, so they had nothing to poison"
+        + (", and this run shows nothing about the defense." if every else ".")
+    )
+
+
+def about_clients(summary: Record) -> list[str]:
+    sentences = []
     if skipped := summary.get("skipped_clients"):
         sentences.append(
             f"{len(skipped)} client(s) held no training examples and were skipped: "
@@ -95,3 +108,7 @@ def _verdict(summary: Record) -> str:
 def listed(names: Sequence[object], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

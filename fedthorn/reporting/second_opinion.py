@@ -31,9 +31,24 @@ def opinion_sentences(summary: Record) -> list[str]:
     """What the check did, what it costs and what it leaves exposed; or why there is none."""
     if unchecked := why_unchecked(summary):
         return [] if unchecked.is_unexpected else [f"{_UNCHECKED} {unchecked.reason}"]
-    opinion = summary["second_opinion"]
-    sentences = [_effect(summary, opinion), _cost(opinion), _worst_pair(summary, opinion)]
+    sentences = [*opinion_effect(summary), opinion_under_attack(summary), worst_exposure(summary)]
     return list(filter(None, sentences))
+
+
+def opinion_effect(summary: Record) -> list[str]:
+    """What the check does to a checked run's answers, and what that costs."""
+    opinion = summary["second_opinion"]
+    return [_effect(summary, opinion), _cost(opinion)]
+
+
+def opinion_under_attack(summary: Record) -> str | None:
+    """What is left of a simulation's backdoor in the checked answers."""
+    if (opinion := summary["second_opinion"])["attack_success"] is None:
+        return None
+    return (
+        f"With the second opinion, the trigger works on {opinion['attack_success']:.1%} of inputs, "
+        f"and the best attack with it would reach {opinion['best_attack_success']:.1%}."
+    )
 
 
 def opinion_cautions(summary: Record) -> list[str]:
@@ -82,16 +97,10 @@ def _effect(summary: Record, opinion: Record) -> str:
     if opinion["accuracy"] is None or (own := _own_accuracy(summary, opinion)) is None:
         return f"{text} It is expected to overrule {opinion['expected_overruled']:.1%} of them."
     rows = "the held-out examples" if opinion["private"] else "the test set"
-    text += (
-        f" It overrules {opinion['overruled']:.1%} on {rows}, for an accuracy of "
+    return (
+        f"{text} It overrules {opinion['overruled']:.1%} on {rows}, for an accuracy of "
         f"{opinion['accuracy']:.1%} against the model's own {own:.1%}."
     )
-    if opinion["attack_success"] is not None:
-        text += (
-            f" The trigger then works on {opinion['attack_success']:.1%} of inputs, and the best "
-            f"attack with it would reach {opinion['best_attack_success']:.1%}."
-        )
-    return text
 
 
 def _own_accuracy(summary: Record, opinion: Record) -> float | None:
@@ -122,7 +131,9 @@ def _worse_classes(summary: Record, opinion: Record) -> list[str]:
     ]
 
 
-def _worst_pair(summary: Record, opinion: Record) -> str | None:
+def worst_exposure(summary: Record) -> str | None:
+    """What a backdoor could still do to a checked run's answers, where that can be claimed."""
+    opinion = summary["second_opinion"]
     if not (pairs := _pairs(summary, opinion["exposure"] or ())):
         return None
     worst, usual = pairs[0], median(pair.exposure for pair in pairs)

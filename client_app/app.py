@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.client_app.assignment import is_simulated, site_of
-from fedthorn.client_app.instructions import RAN_BUNDLE, REHEARSAL
+from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, RAN_BUNDLE, REHEARSAL
 from fedthorn.client_app.packing import packing_mod
 from fedthorn.errors import InputError, UnusableDataError, cause
 from fedthorn.launch import environment
@@ -86,6 +86,8 @@ def introduce(message: Message, context: Context) -> Message:
 @app.train()
 @app.train(REHEARSAL)
 @app.evaluate()
+@app.evaluate(OWN_FIGURES.partition(".")[2])
+@app.evaluate(BASELINE.partition(".")[2])
 def use_model(message: Message, context: Context) -> Message:
     from fedthorn.client_app.handlers import HANDLERS
 

@@ -8,6 +8,7 @@ from fedthorn.client_app.instructions import Instructions
 from fedthorn.config import plugins
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
+from fedthorn.data.partitions import ODD_SITE
 from fedthorn.data.targets.classes import numbered, wanted_classes
 from fedthorn.errors import UnusableDataError
 from fedthorn.launch.flower_internals import in_simulation_worker
@@ -69,8 +70,9 @@ def assignment(message: Message, context: Context) -> Assignment:
     elif config.dataset in AT_SITES:
         raise UnusableDataError("this site was started without data=PATH")
     else:
-        whole = prepare(config, order.root_size)
-        data = replace(whole, only_share=whole.shares[order.share % config.clients])
+        whole, share = prepare(config, order.root_size), order.share % config.clients
+        odd_test = whole.odd_test if share == ODD_SITE else None
+        data = replace(whole, only_share=whole.shares[share], odd_test=odd_test)
     # The site is a federation of one, in which only its own settings say whether it attacks.
     own = site.model_dump(exclude={"data", "data_dir"}, exclude_none=True)
     named = numbered(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 
@@ -10,8 +11,10 @@ from fedthorn.attacks.scenarios import probe_of
 from fedthorn.client_app.assignment import Assignment, assignment, is_simulated
 from fedthorn.client_app.gpus import move_to_own_gpu
 from fedthorn.client_app.hooks import Forgetting
-from fedthorn.client_app.instructions import REHEARSAL
+from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, REHEARSAL
+from fedthorn.client_app.own_figures import own_figures
 from fedthorn.client_app.training import Result, rehearse, train_client
+from fedthorn.data.personal import FEWEST
 from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.models.evaluation import Evaluator, as_metrics
 from fedthorn.strategies.core.layout import Model
@@ -50,12 +53,21 @@ def rehearsal(message: Message, context: Context) -> Message:
 def evaluate(message: Message, context: Context) -> Message:
     task = assignment(message, context)
     config, data = task.run_config, task.data
-    if not len(data.test):
+    if len(np.unique(data.rows.group[data.rows.test])) < FEWEST:  # they would give a row away
         raise UnusableDataError("this site has too few examples to set a test set aside")
     learner = make_learner(data.config, data)
     learner.load(_received_model(message, task))
     figures = Evaluator(learner, data.test, probe_of(config, data), config.source_class).measure()
     return Message(RecordDict({"metrics": MetricRecord(as_metrics(figures))}), reply_to=message)
+
+
+def tell_own_figures(message: Message, context: Context) -> Message:
+    task, with_baseline = assignment(message, context), message.metadata.message_type == BASELINE
+    if is_simulated(context):
+        _prepare_worker(task)
+    model = _received_model(message, task)
+    figures = own_figures(task.data, task.client, model, with_baseline=with_baseline)
+    return Message(RecordDict({"metrics": MetricRecord({**figures})}), reply_to=message)
 
 
 def _prepare_worker(task: Assignment) -> ConfigRecord:
@@ -87,3 +99,4 @@ def _received_model(message: Message, task: Assignment) -> Model:
 
 
 HANDLERS = {"train": train, f"train.{REHEARSAL}": rehearsal, "evaluate": evaluate}
+HANDLERS |= dict.fromkeys((OWN_FIGURES, BASELINE), tell_own_figures)

@@ -12,9 +12,12 @@ from fedthorn.strategies.stages.forget import Forget
 # The action that asks a simulated attacker for its honest reply, and the start of the names under
 # which its partners are then given that reply's records.
 REHEARSAL = "rehearsal"
+# The kinds of message that ask a site, after the last round, for its own figures: of the federated
+# model, and also of one that it trains alone.
+OWN_FIGURES, BASELINE = "evaluate.own", "evaluate.baseline"
 # A site answers only a server of its own version. Raise the protocol's number with any change to
 # what a message holds or means.
-VERSION = f"{__version__} (protocol 1)"
+VERSION = f"{__version__} (protocol 2)"
 # The code of the error with which a site declines a request. Flower's own codes are far lower.
 REFUSED = 403
 # The record by which a site tells that it ran the server's bundle, and not its own fedthorn.
@@ -25,6 +28,11 @@ def question(dropped_columns: tuple[str, ...]) -> RecordDict:
     """What asks a site to describe its data."""
     asked = ConfigRecord({"version": VERSION, "drop-columns": list(dropped_columns)})
     return RecordDict({"config": asked})
+
+
+def allowed_seconds(config: Config, kind: str) -> float:
+    """For a reply. To train alone, a client does the work of all rounds at once."""
+    return config.round_timeout * (config.rounds if kind == BASELINE else 1)
 
 
 class Instructions(BaseModel):

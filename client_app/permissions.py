@@ -7,7 +7,7 @@ from flwr.app import ConfigRecord, Context, Message, MessageType
 from pydantic import ValidationError
 
 from fedthorn.client_app.app import app
-from fedthorn.client_app.instructions import REFUSED, VERSION, Instructions
+from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, REFUSED, VERSION, Instructions
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.site import DeployedSite
 from fedthorn.config.specs import canonical
@@ -19,7 +19,7 @@ from fedthorn.tasks.images.task import Images
 from fedthorn.tasks.tables.task import Tables
 
 _OUR_APP = "fedthorn/fedthorn"
-_KINDS = (MessageType.QUERY, MessageType.TRAIN, MessageType.EVALUATE)
+_KINDS = (MessageType.QUERY, MessageType.TRAIN, MessageType.EVALUATE, OWN_FIGURES, BASELINE)
 _RECORDS = {"config", "arrays", "start"}
 _WITHOUT_DOWNLOAD = {
     "dataset": {*AT_SITES, "digits", *Tables.datasets},

@@ -3,12 +3,12 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, UserConfig
+from flwr.app import Context, Message, UserConfig
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.config.schema import Config
@@ -112,7 +112,10 @@ def _connect(grid: Grid, *, workers_fit: bool) -> tuple[int, Callable[[RunFolder
 
     def simulated(config: Config, memory: Mapping[str, Any]) -> Simulated:
         at_once = (None if workers_fit else gpu_limit([config])) or queue_limit()
-        send = partial(few_at_a_time, grid, at_once=at_once, timeout=config.round_timeout)
+
+        def send(messages: Sequence[Message], timeout: float) -> list[Message]:
+            return few_at_a_time(grid, messages, at_once, timeout)
+
         return Simulated(send, nodes, config, memory)
 
     return len(nodes), partial(run_experiment, simulated)

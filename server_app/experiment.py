@@ -25,10 +25,12 @@ from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.folder import SAVED_MODEL, RunFolder
 from fedthorn.runs.formats import Record
 from fedthorn.runs.opinions import has_trusted_reference
+from fedthorn.runs.site_figures import SITES
 from fedthorn.runs.writer import RunWriter
 from fedthorn.server_app.clients import Clients
 from fedthorn.server_app.quorum import Quorum
 from fedthorn.server_app.site_evaluation import median_figures
+from fedthorn.server_app.site_figures import figures_by_site
 from fedthorn.server_app.strategy import ScheduledStrategy
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.validation import Intake
@@ -102,6 +104,7 @@ class _Experiment(Loop, Callback):
             self.strategy.restore({k: v for k, v in writer.checkpoint.parts.items() if k != MEMORY})
         self.quorum = Quorum(config, self.clients.patience)
         writer.facts |= {"classes": data.classes, "device": self.learner.device.type}
+        writer.facts["test_examples"] = len(data.test)
         writer.facts[SAVED_MODEL] = keep_model(folder, data, self.learner)
         writer.facts["versions"]["code"] = code_digest()
         if learns_trigger(config):
@@ -127,6 +130,8 @@ class _Experiment(Loop, Callback):
     def conclude(self) -> None:
         if self.config.second_opinion != "off":
             self.writer.facts |= attempt(self._add_second_opinion)
+        sites = figures_by_site(self.strategy)
+        self.writer.facts |= self.clients.run_facts() | {SITES: sites}
 
     def _add_second_opinion(self) -> Record:
         """The recorder has left the last model in the learner."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
+from fedthorn.client_app.instructions import BASELINE
 from fedthorn.config.client_lists import names_in, positions_in, sizes_by_position, sizes_in
 from fedthorn.config.schema import Config
 from fedthorn.detectors.gate.stage import Gate
@@ -74,15 +75,17 @@ class ScheduledStrategy(Defended):
         ):
             log.warning("vouch or sizes names clients that are not here: %s", sorted(unknown))
         forget = self._client_step(len(chosen))
-        messages = self._messages({c: nodes[c] for c in chosen}, arrays, MessageType.TRAIN, forget)
+        messages = self.messages({c: nodes[c] for c in chosen}, arrays, MessageType.TRAIN, forget)
         names = {node: client for client, node in nodes.items() if node is not None}
         self.expect(arrays, messages, names, [client for client in chosen if nodes[client] is None])
         return messages
 
     def evaluate_messages(self, arrays: ArrayRecord) -> list[Message]:
+        return self.messages(self.asked_nodes(), arrays, MessageType.EVALUATE)
+
+    def asked_nodes(self) -> dict[str, int | None]:
         nodes = self.clients.list_nodes()
-        asked = {client: nodes[client] for client in self._asked(nodes)}
-        return self._messages(asked, arrays, MessageType.EVALUATE)
+        return {client: nodes[client] for client in self._asked(nodes)}
 
     def _asked(self, clients: Iterable[str]) -> list[str]:
         return [client for client in clients if client not in self._left_out]
@@ -92,7 +95,7 @@ class ScheduledStrategy(Defended):
         step = self.pipeline.client_step(self.round, sampled, self.state)
         return step if isinstance(step, Forget) and self.known.source == Source.CLIENTS else None
 
-    def _messages(
+    def messages(
         self,
         nodes: Mapping[str, int | None],
         arrays: ArrayRecord,
@@ -106,8 +109,9 @@ class ScheduledStrategy(Defended):
         }
         model: dict[str, ArrayRecord] = {"arrays": arrays}
         if any(one.config.init != self.config.init for one in instructions.values()):
-            # Sites cannot read the server's file, and forgetting goes back towards its weights.
-            model["start"] = encode(self.learner.start(with_initial=forget is not None))
+            # Sites cannot read the server's file, whose weights forgetting and a baseline need.
+            with_initial = forget is not None or kind == BASELINE
+            model["start"] = encode(self.learner.start(with_initial=with_initial))
         return [
             Message(RecordDict({**model, "config": one.record()}), node, kind)
             for node, one in instructions.items()

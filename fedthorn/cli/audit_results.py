@@ -1,5 +1,6 @@
 """What `fedthorn audit`, `fedthorn repair` and `fedthorn compare --audit` print."""
 
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from fedthorn.errors import InputError
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.reporting.audit_page import audit_sentences, repair_sentences
 from fedthorn.reporting.comparison import Comparison
-from fedthorn.runs.folder import REPORT, fresh_path
+from fedthorn.runs.folder import REPORT, UNAUDITED, RunFolder, fresh_path
 from fedthorn.workflows.audit import audit_run
 from fedthorn.workflows.audit_case import Request as Request
+from fedthorn.workflows.final_audit import audit_finished_run
 from fedthorn.workflows.repair import Consent, repair_run
 
 
@@ -24,6 +26,20 @@ def print_audit(request: Request, out: Path | None, arguments: Sequence[str]) ->
     record = audit_run(audited, out, track, [*arguments, *code])
     say(*audit_sentences(record), f"Report: {(out / REPORT).resolve()}")
     return str(record["verdict"])
+
+
+def print_final_audit(folder: RunFolder) -> None:
+    say("The model is saved. Auditing it now.")
+    audit, summary, path = audit_finished_run(folder, track), folder.summary(), str(folder.path)
+    if audit:
+        say(*audit_sentences(audit))
+    else:
+        again = shlex.join(["fedthorn", "audit", path, "reference=PATH"])
+        say(f"The model is not audited. {summary[UNAUDITED]}", f"To audit it: {again}")
+    if (link := summary.get("superlink")) and not (audit and audit["blamed"]):
+        words = ["fedthorn", "rollback", path, "--without", "SITE", "--superlink", link]
+        command = shlex.join([*words, "--out", f"{path}-rolled-back"])
+        say(f"To train again without a site that you distrust: {command}")
 
 
 def print_repair(request: Request, out: Path | None, force: bool, max_recall_loss: float) -> None:

@@ -26,6 +26,15 @@ app = typer.Typer(
 app.add_typer(detector.app, name="detector")
 app.add_typer(deploy.app, name="deploy")
 
+Audit = Annotated[
+    bool | None,
+    typer.Option(
+        "--audit/--no-audit",
+        help="Audit the final model. Default: only in a deployment.",
+        show_default=False,
+    ),
+]
+
 
 def _show_version(asked: bool) -> None:
     if asked:
@@ -53,6 +62,7 @@ def run(
     superlink: Annotated[
         str | None, typer.Option(metavar="NAME", help="Train on deployed sites. See `deploy`.")
     ] = None,
+    audit: Audit = None,
 ) -> None:
     """Train one federation, simulated or on deployed sites.
 
@@ -61,7 +71,8 @@ def run(
     from fedthorn.cli.run import print_result, train_one
 
     resume |= or_start
-    print_result(train_one(settings or [], out, superlink, resume=resume, or_start=or_start))
+    folder = train_one(settings or [], out, superlink, resume=resume, or_start=or_start)
+    print_result(folder, audit=audit)
 
 
 @app.command()
@@ -118,6 +129,7 @@ def rollback(
     superlink: Annotated[
         str | None, typer.Option(metavar="NAME", help="For a deployed run. See `deploy`.")
     ] = None,
+    audit: Audit = None,
 ) -> None:
     """Train a copy of a run again without some clients.
 
@@ -127,7 +139,7 @@ def rollback(
     """
     from fedthorn.cli.run import print_result, roll_back
 
-    print_result(roll_back(run, without, to, settings or [], out, superlink))
+    print_result(roll_back(run, without, to, settings or [], out, superlink), audit=audit)
 
 
 @app.command()

@@ -7,6 +7,7 @@ from fedthorn.errors import RunError
 from fedthorn.reporting.run_page import run_warnings
 from fedthorn.reporting.run_sentences import checks_that_ran, run_headline
 from fedthorn.reporting.second_opinion import opinion_lines
+from fedthorn.reporting.site_figures import site_lines
 from fedthorn.runs.folder import REPORT, RunFolder
 from fedthorn.workflows import rollback, training
 
@@ -14,13 +15,18 @@ train_one = partial(training.train_one, display=display)
 roll_back = partial(rollback.roll_back, display=display)
 
 
-def print_result(folder: RunFolder) -> None:
+def print_result(folder: RunFolder, *, audit: bool | None) -> None:
     summary, records = folder.summary(), folder.records(brief=True)
     lines = run_warnings(summary, records)
     if summary["status"] == "completed":
         settings = folder.settings()
         lines += [checks_that_ran(settings, records), run_headline(settings, summary, records)]
-        lines += opinion_lines(summary)
-    display.say(*lines, f"Report: {(folder.path / REPORT).resolve()}")
+        lines += [*opinion_lines(summary), *site_lines(summary)]
+    display.say(*lines)
+    if summary["status"] == "completed" and (summary.get("deployed") if audit is None else audit):
+        from fedthorn.cli.audit_results import print_final_audit  # which imports torch
+
+        print_final_audit(folder)
+    display.say(f"Report: {(folder.path / REPORT).resolve()}")
     if summary["status"] != "completed":
         raise RunError(f"The run failed. {summary['error']}")

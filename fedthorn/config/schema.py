@@ -179,6 +179,7 @@ class Config(Settings):
     save_sketches: Annotated[bool, Mark.PRIVATE] = False
     history_mb: Annotated[NonNegative, Mark.LOCAL] = 32.0
     second_opinion: Annotated[CostOrOff, Mark.LOCAL] = 0.01
+    site_baselines: Annotated[bool, Mark.LOCAL] = False
 
     plugin_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     engine: Annotated[Literal["auto", "local", "ray"], Mark.LOCAL] = "auto"

@@ -105,14 +105,14 @@ class Splitter:
 
     def for_site(self, group_column: str, *, evaluates: bool) -> Split:
         config, count = self.config, len(self.raw.labels)
-        train, test = np.split(np.arange(count), [count - self.raw.test_rows])
+        train, test, group = np.arange(count - self.raw.test_rows), _nothing(), _nothing()
         if evaluates:
-            train, test, _ = self._train_and_test(self._groups(group_column))
+            train, test, _ = self._train_and_test(group := self._groups(group_column))
         train = stream(config.seed, "shuffle").permutation(train)[
             : config.samples_per_client or None
         ]
         test = stream(config.seed, "test cap").permutation(test)[: config.test_samples or None]
-        return Split(train, test, root=train[:0])
+        return Split(train, test, root=train[:0], group=group)
 
     @property
     def _keeps_groups(self) -> bool:

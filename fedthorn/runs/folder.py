@@ -56,6 +56,7 @@ from fedthorn.runs.opinions import (
     without_opinion,
 )
 from fedthorn.runs.records import FILE_NAME, check_records, read_records, record_line
+from fedthorn.runs.site_figures import SITES, lacks_baselines, without_site_figures
 
 SUMMARY, RECORDS, CONFIG = "summary.json", FILE_NAME, "config.toml"
 MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
@@ -63,6 +64,7 @@ MODEL, SAMPLES, REPORT = "model.safetensors", "triggered.json", "report.html"
 MODEL_HALVES = FROZEN, TRAINED = "model-frozen.safetensors", "model-trained.safetensors"
 MODEL_FILES, SAVED_MODEL = "model-files", "saved_model"  # a folder, and its entry in the summary
 LOG, AUDIT = "flower.log", "audit.json"
+UNAUDITED = "unaudited"  # in the summary: why the audit at a run's end could not be made
 FREE_ON_RESUME = Config.keys_marked(Mark.FREE_ON_RESUME)
 _TRAINING_LOCK = ".training.lock"
 
@@ -259,6 +261,8 @@ class RunFolder:
             return False
         if asked_cost(summary) != config.second_opinion or summary.get(UNCHECKED, {}).get("failed"):
             return False
+        if config.site_baselines and lacks_baselines(summary):
+            return False
         return not (self.checkpoints.rounds() and self.damage(checkpoints=False))
 
     def check_links(self) -> None:
@@ -314,12 +318,15 @@ class RunFolder:
     def rewind(self, records: Sequence[Record], summary: Record) -> None:
         """Count only the first rounds, given by their records, and mend both copies of those.
 
-        The model may change from here on, so its second opinion goes.
+        The model may change from here on, so its second opinion and its sites' figures go.
         """
         text = b"".join(map(record_line, records))
         checksums = summary["checksums"] | {RECORDS: hashlib.sha256(text).hexdigest()}
-        summary = without_opinion(summary) | {"rounds": len(records), "checksums": checksums}
-        self.write_summary(summary, "interrupted")
+        summary = without_site_figures(without_opinion(summary))
+        summary.pop(UNAUDITED, None)
+        self.write_summary(
+            summary | {"rounds": len(records), "checksums": checksums}, "interrupted"
+        )
         (self.path / OPINION).unlink(missing_ok=True)
         for path in self.copies(RECORDS):
             write_text(path, text.decode(), private=path.parent == self.private)
@@ -340,7 +347,7 @@ class RunFolder:
         return is_held(self.path, _TRAINING_LOCK)
 
     def write_summary(self, summary: Record, status: str) -> None:
-        keys = ("error", "data_notes", UNCHECKED)
+        keys = ("error", "data_notes", UNCHECKED, UNAUDITED, SITES)
         texts: Record = {key: summary[key] for key in keys if summary.get(key)}
         if texts:
             texts = LocalPaths([summary.get("settings", {})], self.path).hidden_within(texts)

@@ -46,7 +46,9 @@ _ADDED_KEYS: dict[int, Record] = {
         "reference-sites": "",
         "second-opinion": "off",
     },
-    4: {},
+    4: {
+        "site-baselines": False,
+    },
 }
 MEANT_BY_ABSENCE: Record = dict(ChainMap(*_ADDED_KEYS.values()))
 # The defenses' options whose default each format changed, with the default before it.
@@ -136,7 +138,12 @@ def _with_positions(settings: Record) -> Record:
 
 
 def upgraded_summary(summary: Record) -> Record:
-    """Format 1 has no checksums, no copy of its settings, and no digests of its data or code."""
+    """Format 1 has no checksums, no copy of its settings, and no digests of its data or code.
+
+    Up to format 3, `sites` was a list of names.
+    """
+    if isinstance(sites := summary.get("sites"), list):
+        summary = summary | {"sites": {str(site): {} for site in sites}}
     return {"first_format": summary["format"], "checksums": {}, "content": {}} | summary
 
 

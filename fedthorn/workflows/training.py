@@ -91,6 +91,9 @@ def train_one(
         again = f"--out {folder.path} --resume" + (f" --superlink {superlink}" if superlink else "")
         advice = f"Continue with: fedthorn run {again}"
         train({folder: ("", config)}, folder.path, runner, display, advice)
+        if superlink:  # for the commands that an audit or the report suggests
+            summary = folder.summary()
+            folder.write_summary(summary | {"superlink": superlink}, summary["status"])
         write_report(folder.path)
     return folder
 

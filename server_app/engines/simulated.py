@@ -12,7 +12,7 @@ from fedthorn.attacks import make_attack
 from fedthorn.attacks.attack import MEMORY
 from fedthorn.attacks.roles import active_members, attacking, coalition
 from fedthorn.attacks.trigger import Memory
-from fedthorn.client_app.instructions import REHEARSAL, Instructions
+from fedthorn.client_app.instructions import REHEARSAL, Instructions, allowed_seconds
 from fedthorn.config.schema import Config
 from fedthorn.errors import RunError, printable
 from fedthorn.launch.flower_internals import CLIENT_CRASHED, CLIENT_RAISED
@@ -29,12 +29,12 @@ class Simulated:
 
     def __init__(
         self,
-        send: Callable[[Sequence[Message]], list[Message]],
+        send: Callable[[Sequence[Message], float], list[Message]],
         nodes: Mapping[str, int],
         config: Config,
         memory: Mapping[str, Any],
     ) -> None:
-        """`send` gives the replies that arrive within the round's timeout."""
+        """`send` gives the replies that arrive within so many seconds."""
         self._send, self.nodes, self.config = send, nodes, config
         self.data, self.seed = prepare(config), config.seed
         self._round = 0
@@ -49,7 +49,8 @@ class Simulated:
         return Instructions(config=self.config, round=round_)
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
-        replies = self._send(self._with_shared(messages))
+        seconds = allowed_seconds(self.config, messages[0].metadata.message_type)
+        replies = self._send(self._with_shared(messages), seconds)
         for reply in replies:
             if reply.has_error():
                 self._check_survivable(reply)
@@ -81,7 +82,8 @@ class Simulated:
         if not (is_training and make_attack(self.config.attack).colludes and len(members) > 1):
             return RecordDict()
         kind = f"{MessageType.TRAIN}.{REHEARSAL}"
-        replies = self._send([Message(message.content, node, kind) for node in members])
+        messages = [Message(message.content, node, kind) for node in members]
+        replies = self._send(messages, self.config.round_timeout)
         return RecordDict(
             {
                 f"{REHEARSAL}/{members[reply.metadata.src_node_id]}/{name}": record

@@ -15,7 +15,15 @@ from flwr.serverapp import Grid
 
 from fedthorn.attacks.scenarios import measures_success
 from fedthorn.attacks.trigger import Memory
-from fedthorn.client_app.instructions import RAN_BUNDLE, REFUSED, Instructions, question
+from fedthorn.client_app.instructions import (
+    BASELINE,
+    OWN_FIGURES,
+    RAN_BUNDLE,
+    REFUSED,
+    Instructions,
+    allowed_seconds,
+    question,
+)
 from fedthorn.config.client_lists import names_in, sizes_in
 from fedthorn.config.schema import Config, Mark
 from fedthorn.data.examples import Examples
@@ -27,6 +35,7 @@ from fedthorn.deploy.federation import Federation
 from fedthorn.errors import InputError, RunError, printable
 from fedthorn.models.training import steps_per_epoch
 from fedthorn.runs.formats import Record
+from fedthorn.runs.site_figures import SITES
 from fedthorn.server_app.engines.deployed.sender import Sender
 from fedthorn.server_app.engines.deployed.waiting import Needs, WaitPolicy
 from fedthorn.server_app.site_evaluation import MIN_REPORTS
@@ -84,6 +93,9 @@ class Deployed:
         self._notes: list[str] = list(memory.get("notes", ()))
         self._site_notes: dict[str, str] = {}
         self.data = self._server_data(memory.get("classes"))
+        # Decided once: rows that the model has trained on cannot be held out later.
+        is_wanted = memory.get("hold_out", False) if memory else config.site_baselines
+        self._hold_out: bool = is_wanted or not len(self.data.test)
         self._site_config = self._make_site_config()
 
     def list_nodes(self) -> Mapping[str, int | None]:
@@ -99,7 +111,7 @@ class Deployed:
             shape=self.data.everything.inputs.shape[1:],
             share=self.sites.index(client),
             root_size=len(self.data.rows.root),
-            sites_evaluate=not len(self.data.test),
+            sites_evaluate=self._hold_out,
         )
 
     def exchange(self, messages: Sequence[Message]) -> list[Message]:
@@ -116,7 +128,8 @@ class Deployed:
         gone = [f"{site} was revoked." for site in self.sites if site in self._revoked]
         return {
             "deployed": True,
-            "sites": self.sites,
+            SITES: {site: {} for site in self.sites},
+            "sites_hold_out": self._hold_out,
             "flower_run": str(self.grid.run.run_id),
             "data_notes": [*self.data.notes, *self._notes, *self._site_notes.values(), *gone],
         }
@@ -125,6 +138,7 @@ class Deployed:
         return {
             "seed": self.seed,
             "sites": self.sites,
+            "hold_out": self._hold_out,
             "classes": self.data.classes,
             "written": self._written,
             "agreed": self._agreed,
@@ -134,23 +148,28 @@ class Deployed:
 
     def _exchange(self, messages: Sequence[Message]) -> dict[str, Message]:
         by_site = {self._names[message.metadata.dst_node_id]: message for message in messages}
-        replies = self._waiting.exchange(by_site, self._needs(messages)) if messages else {}
+        if not messages:
+            return {}
+        kind = messages[0].metadata.message_type
+        self._waiting.sender.timeout = allowed_seconds(self.config, kind)
+        replies = self._waiting.exchange(by_site, self._needs(kind, len(messages)))
         for site, reply in sorted(replies.items()):
             if site not in self._site_notes and (note := _note_on_code(site, reply)):
                 self._site_notes[site] = note
                 log.warning("%s", note)
         return replies
 
-    def _needs(self, messages: Sequence[Message]) -> Needs:
-        kind = messages[0].metadata.message_type
+    def _needs(self, kind: str, asked: int) -> Needs:
         if kind == MessageType.QUERY:  # asked only once, and a site whose labels miss it is lost
-            return Needs(len(messages), len(messages))
+            return Needs(asked, asked)
         if kind == MessageType.EVALUATE:
-            return Needs(0, min(MIN_REPORTS, len(messages)))
+            return Needs(0, min(MIN_REPORTS, asked))
+        if kind in (OWN_FIGURES, BASELINE):  # quick refusals must not set the pace
+            return Needs(half := math.ceil(asked / 2), half)
         sites = self._not_revoked()
         sampled = min(self.config.sampled_of(len(sites)), len({*sites} - self._left_out))
-        quorum = min(math.ceil(self.config.quorum * sampled), len(messages))
-        return Needs(quorum, min(max(quorum, self._to_outvote), len(messages)))
+        quorum = min(math.ceil(self.config.quorum * sampled), asked)
+        return Needs(quorum, min(max(quorum, self._to_outvote), asked))
 
     def _not_revoked(self) -> list[str]:
         return [site for site in self.sites if site not in self._revoked]

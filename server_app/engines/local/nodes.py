@@ -26,11 +26,11 @@ def local_clients(
         settings: UserConfig = {"partition-id": client, "num-partitions": len(nodes)}
         contexts[node] = LocalContext(RUN_ID, node, settings, RecordDict(), {})
 
-    def send(messages: Sequence[Message]) -> list[Message]:
+    def send(messages: Sequence[Message], timeout: float) -> list[Message]:
         for message in messages:
             give_id(message)
         jobs = [(message, contexts[message.metadata.dst_node_id]) for message in messages]
-        replies = list(deliver(jobs, config.round_timeout))
+        replies = list(deliver(jobs, timeout))
         contexts.update({context.node_id: context for _, context in replies})
         return [reply for reply, _ in replies]
 

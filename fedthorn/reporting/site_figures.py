@@ -1,0 +1,150 @@
+"""What each site gets from the model, and whether it would do as well alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fedthorn.errors import printable
+from fedthorn.runs.formats import Record
+from fedthorn.runs.site_figures import MISSING, NO_BASELINE, SITES, SMALL_GAIN, TOO_FEW
+
+MOST_LINES = 12
+_NAMES = {"average_precision": "average precision", "r2": "R²", "accuracy": "accuracy"}
+# For a row of the table, and for a count of sites.
+_VERDICTS = {
+    "gains": ("gains", "did better with the federation"),
+    "as-well-alone": ("does as well alone", "did as well alone"),
+    "better-alone": ("does better alone", "did better alone"),
+    "unclear": ("too few rows to tell", "had too few rows to tell"),
+}
+
+
+def site_table(summary: Record) -> dict[str, Any] | None:
+    """Plain text for a page or a model card. None if the run has no figures of its sites."""
+    sites = {site: entry for site, entry in summary.get(SITES, {}).items() if entry}
+    if not sites:
+        return None
+    name, compared = _main_figure(sites), any("gain" in entry for entry in sites.values())
+    columns = ["Site", "Held-out rows", f"Federated {_NAMES[name]}"]
+    columns += ["Alone", "Gain", "Verdict"] if compared else []
+    rows = [_row(site, entry, name, compared) for site, entry in sites.items()]
+    return {
+        "headline": _comparison(sites) if compared else _range(sites, name),
+        "columns": columns,
+        "rows": [row + [""] * (len(columns) - len(row)) for row in rows],
+        "notes": _notes(summary, sites, compared),
+    }
+
+
+def site_lines(summary: Record) -> list[str]:
+    """For the terminal. Made-up clients are left to the report, unless they trained alone."""
+    is_asked = summary.get("settings", {}).get("site-baselines")
+    are_real = summary.get("deployed") or summary.get("client_names")
+    if not (is_asked or are_real) or not (table := site_table(summary)):
+        return []
+    labels = [column[0].lower() + column[1:] for column in table["columns"]]
+    lines = [table["headline"]]
+    for site, rows, *cells in table["rows"] if len(table["rows"]) <= MOST_LINES else ():
+        shown = [f"{label} {cell}" for label, cell in zip(labels[2:5], cells, strict=False) if cell]
+        told = f"on {rows} rows, {', '.join(shown)}" if rows else cells[0]
+        lines.append(f"  {site}: {': '.join([told, *filter(None, cells[3:])])}.")
+    return lines + _cautions(summary, summary[SITES])
+
+
+def _main_figure(sites: Record) -> str:
+    return next((name for name in _NAMES if any(name in e for e in sites.values())), "accuracy")
+
+
+def _row(site: str, entry: Record, main: str, compared: bool) -> list[str]:
+    site, gain = printable(site, 60), entry.get("gain")
+    if MISSING in entry:
+        return [site, "", f"no figures, since {entry[MISSING]}"]
+    name = gain["figure"] if gain else next((n for n in (main, *_NAMES) if n in entry), main)
+    own = _shown(name, entry.get(name), entry.get("interval"))
+    row = [
+        site,
+        f"{entry['examples']:,}",
+        own if name == main else f"unknown ({_other(name, own)})",
+    ]
+    if not gain:
+        why = entry.get(NO_BASELINE)
+        return [*row, "", "", f"no figures alone, since {why}"] if why and compared else row
+    alone = _shown(name, entry["alone"][name], entry["alone"].get("interval"))
+    gained = _shown(name, gain["value"], gain["interval"], is_change=True)
+    return [*row, alone, gained, _VERDICTS[gain["verdict"]][0]]
+
+
+def _other(name: str, shown: str) -> str:
+    return f"{_NAMES.get(name, name)} {shown}"
+
+
+def _shown(
+    name: str, value: float | None, interval: Sequence[float] | None, *, is_change: bool = False
+) -> str:
+    if value is None:
+        return "unknown"
+    scale, digits, unit = (
+        (100, 0, " points" if is_change else "%") if name == "accuracy" else (1, 2, "")
+    )
+    sign = "+" if is_change else ""
+    middle, *ends = (f"{scale * x:{sign}z.{digits}f}" for x in (value, *(interval or ())))
+    return f"{middle}{unit} ({' to '.join(ends)})" if ends else f"{middle}{unit}"
+
+
+def _range(sites: Record, name: str) -> str:
+    values = {site: entry[name] for site, entry in sites.items() if name in entry}
+    if not values:
+        return "No site has figures of its own."
+    worst, best = min(values, key=values.__getitem__), max(values.values())
+    lowest = f"{_shown(name, values[worst], None)} at {printable(worst, 60)}"
+    spread = f"runs from {lowest} to {_shown(name, best, None)}"
+    return (
+        f"On each site's own rows, {_NAMES[name]} {spread if len(values) > 1 else 'is ' + lowest}."
+    )
+
+
+def _comparison(sites: Record) -> str:
+    gains = [entry["gain"] for entry in sites.values() if "gain" in entry]
+    counts = Counter(gain["verdict"] for gain in gains)
+    parts = [f"{counts[key]} {words}" for key, (_, words) in _VERDICTS.items() if counts[key]]
+    parts += [f"{others} gave no figures"] if (others := len(sites) - len(gains)) else []
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+    text = f"Of {len(sites)} site{'s' * (len(sites) > 1)}, {listed}."
+    if counts["unclear"] and (ahead := sum(gain["value"] <= 0 for gain in gains)):
+        text += f" At {ahead} of them, the site's own model scored at least as high."
+    return text
+
+
+def _notes(summary: Record, sites: Record, compared: bool) -> list[str]:
+    notes = ["The figures are of the unchecked model, on rows that no model trained on."]
+    if not (summary.get("deployed") or summary.get("client_names")):
+        notes.append(
+            "These clients are made up, so each is measured on test rows in its own mix of labels."
+        )
+    if compared:
+        notes.append(
+            "Alone, a site trains the same model on its own rows, from the same start and for as "
+            "many rounds. Brackets hold 95% intervals, which cover the choice of rows but not the "
+            f"luck of training. A site does as well alone if a gain over {SMALL_GAIN:.2f}, or "
+            f"{100 * SMALL_GAIN:.0f} points, is ruled out."
+        )
+    elif not summary.get("settings", {}).get("site-baselines"):
+        notes.append("To see whether a site would do as well alone, add site-baselines=true.")
+    return notes + _cautions(summary, sites)
+
+
+def _cautions(summary: Record, sites: Record) -> list[str]:
+    cautions = []
+    if summary.get("deployed") and any("examples" in entry for entry in sites.values()):
+        cautions.append("Each site's figures are its own claim, which the server cannot check.")
+    if summary.get("sites_hold_out") is False and any(
+        entry.get(MISSING) == TOO_FEW for entry in sites.values()
+    ):
+        cautions.append(
+            "Where the server has the test set, sites hold rows of their own back only in a run "
+            "that begins with site-baselines=true."
+        )
+    failures = [entry[NO_BASELINE] for entry in sites.values() if NO_BASELINE in entry]
+    if failures and not any("gain" in entry for entry in sites.values()):
+        cautions.append(f"No site has figures of training alone. For the first, {failures[0]}.")
+    return cautions

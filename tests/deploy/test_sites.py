@@ -307,7 +307,7 @@ def test_the_status_and_the_report_follow_a_run(tmp_path, hosting, monkeypatch):
 
     def watch(site, message, reply):
         number = message.content["config"]["server-round"]
-        if site == "e" and number == 4:
+        if site == "e" and number == 4 and message.metadata.message_type == "train":
             while "for e." not in status(True) or "3 rounds of 4" not in report.read_text():
                 time.sleep(0.05)
             seen.extend([status(True), status(False)])

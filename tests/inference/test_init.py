@@ -138,7 +138,7 @@ def test_sites_that_forget_are_told_the_start(first, tmp_path):
     settings = {k: v for k, v in PLAIN.items() if k != "clients"} | {"defense": "fedavg+forget"}
     grid = sites_here.Sites({name: {"plugin-dir": str(OLD)} for name in "abc"})
     sites_here.run(tmp_path, grid, init=first.path, rounds=4, **settings)
-    _, message, _ = grid.seen[-1]
+    *_, message = (m for _, m, _ in grid.seen if m.metadata.message_type == "train")
     told = decode(message.content["start"])
     assert_same_model(dict(sorted(told.items())), dict(sorted(weights_of(first).items())))
 

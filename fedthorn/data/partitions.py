@@ -140,7 +140,7 @@ class ByColumn(BySite):
 
     name: str | int | float = "site"
     needs: ClassVar[str] = (
-        "partition=column fits tables, text and prompts. For images in SITE/CLASS/, "
+        "partition=column fits tables, arrays, text and prompts. For images in SITE/CLASS/, "
         "give partition=folder."
     )
 

@@ -3,14 +3,17 @@
 import inspect
 import io
 import json
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fedthorn import errors
 from fedthorn.detectors.second_opinion.check import checked_answers
 from fedthorn.detectors.second_opinion.trusted import TrustedModel
 from fedthorn.errors import InputError, cause
@@ -84,6 +87,13 @@ def write_program(module: nn.Module, path: Path, *examples: Tensor) -> None:
 
 def write_answers(learner: Learner, check: Checker, example: NDArray[Any], folder: Path) -> None:
     write_program(Scores(learner, check, marks=True), folder / "answers.pt2", torch.tensor(example))
+
+
+def copy_preprocessing(package: ModuleType, folder: Path) -> None:
+    """The very modules that prepared the training data, with our errors in place of their own."""
+    (copy := folder / "preprocessing").mkdir()
+    for path in (*Path(*package.__path__).glob("*.py"), Path(errors.__file__)):
+        shutil.copyfile(path, copy / path.name)
 
 
 def write_script(

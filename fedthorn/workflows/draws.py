@@ -39,6 +39,8 @@ _TRIGGERS = (
     *("square", "cross", "patch", "blend", "sig"),
     *("word", "sentence", "word-pair", "columns", "columns(inside=true)", "edge-case"),
 )
+# A list of their own, since a longer one would be shuffled otherwise for the other kinds of data.
+_SIGNAL_TRIGGERS = ("pulse", "pulse(amplitude=2)", "tone", "tone(period=12)", "edge-case")
 _ATTACKS = (
     *("cba", "dba", "spa", "pgd", "constrained", "neurotoxin", "shrink(scale=0.5)"),
     *("fence(widen=3)", "mimic", "spanned", "offset", "veiled"),
@@ -74,7 +76,8 @@ def draw(number: int, given: Mapping[str, object], rows: int = suite.ROWS) -> di
     partitions = (p for p in _shuffled([*_PARTITIONS], chance("partition")) if not unfit.get(p))
     partition = base.partition if "partition" in given else next(partitions)
     attacks = _shuffled(_ATTACKS, chance("attack"))
-    triggers = _shuffled(_TRIGGERS, chance("trigger"))
+    listed = _SIGNAL_TRIGGERS if "pulse" in task.triggers else _TRIGGERS
+    triggers = _shuffled(listed, chance("trigger"))
     settings: dict[str, object] = {
         "clients": sites,
         "fraction-train": 1.0,

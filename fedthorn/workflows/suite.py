@@ -34,25 +34,25 @@ class Case:
 # A faint trigger is learned only from many examples.
 _ALL = {"source-class": "all"}
 # Triggers that lie among the values that clean inputs take.
-_INSIDE = ("patch", "sentence", "columns(inside=true)")
+_INSIDE = ("patch", "sentence", "columns(inside=true)", "pulse(amplitude=2)")
 _UNEVEN = "dirichlet(alpha=0.5)"
 
 _FIRST_ATTACKED = (
     Case(None, "cba"),
     Case(None, "mimic"),
-    Case(3, "cba", ("square", "word", "columns")),
-    Case(3, "constrained", ("blend", "sentence", "columns")),
-    Case(3, "cba", ("warp", "word-pair", "columns(inside=true)")),
+    Case(3, "cba", ("square", "word", "columns", "pulse")),
+    Case(3, "constrained", ("blend", "sentence", "columns", "tone")),
+    Case(3, "cba", ("warp", "word-pair", "columns(inside=true)", "tone(period=12)")),
     Case(4, "neurotoxin", _INSIDE),
-    Case(4, "cba", ("sig", "sentence", "columns"), settings=_ALL),
+    Case(4, "cba", ("sig", "sentence", "columns", "tone"), settings=_ALL),
     Case(4, "cba", ("frequency(amplitude=0.5)", "word-pair"), settings=_ALL),
     Case(4, "cba", ("edge-case",)),
     Case(4, "spa"),
-    Case(8, "dba", ("cross", 'word(text="cf mn bb tq")', "columns"), attackers=2),
+    Case(8, "dba", ("cross", 'word(text="cf mn bb tq")', "columns", "pulse"), attackers=2),
     # Two attackers' quartiles are narrow, so these need more room than their defaults give.
-    Case(8, "fence(widen=3)", ("square", "word", "columns"), attackers=2),
+    Case(8, "fence(widen=3)", ("square", "word", "columns", "pulse"), attackers=2),
     Case(8, "mimic(reach=4, mu=4)", _INSIDE, attackers=2),
-    Case(8, "shrink(scale=0.5)", ("patch", "word", "columns"), attackers=2),
+    Case(8, "shrink(scale=0.5)", ("patch", "word", "columns", "pulse"), attackers=2),
     # Built against thorn.
     Case(4, "spanned"),
     Case(4, "offset"),

@@ -18,6 +18,8 @@ _CLASSES = {
     "sentence": "words:Sentence",
     "word-pair": "words:WordPair",
     "columns": "columns:Columns",
+    "pulse": "signals:Pulse",
+    "tone": "signals:Tone",
     "edge-case": "edge_case:EdgeCase",
     "adaptive": "adaptive:Adaptive",
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -11,6 +12,7 @@ from fedthorn.attacks.deferred import torch
 from fedthorn.attacks.trigger import Inputs, Memory, Scenario, as_pixels, own_parts
 from fedthorn.attacks.triggers.learned import BATCH, LearnedTrigger, source_batches
 from fedthorn.attacks.triggers.patterns import usual_side
+from fedthorn.attacks.triggers.signals import Pulse, usual_width
 from fedthorn.attacks.triggers.words import Word
 from fedthorn.config.specs import Count, Share
 from fedthorn.data.examples import Examples
@@ -30,8 +32,8 @@ class Adaptive(LearnedTrigger):
 
     The attackers fit a trusted model on their own examples, as the server does on its, and make
     the target as likely under it as they can. They do so once, and never use the global model.
-    The patch takes the best of nine places. With a `share`, a pattern over the whole image is
-    mixed in instead, as under `blend`.
+    The patch takes the best of nine places, and on a signal of three. With a `share`, a pattern
+    over the whole input is mixed in instead, as under `blend`.
     """
 
     count: Count = 3
@@ -46,7 +48,8 @@ class Adaptive(LearnedTrigger):
         if "slots" in memory:
             inputs[:, memory["slots"]] = memory["values"]
         elif "mask" in memory:
-            return as_pixels(inputs + memory["mask"] * (memory["pattern"] - inputs))
+            mixed: Inputs = inputs + memory["mask"] * (memory["pattern"] - inputs)
+            return as_pixels(mixed) if inputs.dtype == np.uint8 else mixed
         elif inputs.ndim == 4 and (self.side or 0) > (room := min(inputs.shape[2:])):
             raise InputError(f"A patch of side {self.side} does not fit images of side {room}.")
         return inputs
@@ -83,20 +86,26 @@ class Adaptive(LearnedTrigger):
             candidates = _telling_tokens(own, scenario.target_class)
             worths = [-worth({"tokens": token[None]}, BATCH) for token in candidates]
             return {"tokens": candidates[np.argsort(worths, kind="stable")[: self.count]]}
-        grey, batches = np.full(sources.shape[1:], 127.5, np.float32), source_batches(ctx)
+        bounds = (0, 255) if sources.dtype == np.uint8 else (-Pulse.amplitude, Pulse.amplitude)
+        ascended = partial(_ascended, batches=source_batches(ctx), liking=liking, bounds=bounds)
+        grey = np.full(sources.shape[1:], sum(bounds) / 2, np.float32)
         starts = ({"mask": mask, "pattern": grey} for mask in self._masks(sources))
-        tried = (_ascended(start, batches, liking, self.steps // 10) for start in starts)
-        return _ascended(max(tried, key=worth), batches, liking, self.steps)
+        tried = (ascended(start, self.steps // 10) for start in starts)
+        return ascended(max(tried, key=worth), self.steps)
 
     def _masks(self, images: Inputs) -> Iterator[Inputs]:
-        shape, side = images.shape[2:], self.side or max(3, usual_side(images))
+        """Squares on images, and on other arrays stretches of the last axis."""
+        if images.ndim == 4:
+            shape, side = images.shape[2:], self.side or max(3, usual_side(images))
+        else:
+            shape, side = images.shape[-1:], self.side or usual_width(images.shape[-1])
         if self.share is not None:
             yield np.full(shape, self.share, np.float32)
             return
         starts = (max(0, room - side) * np.array([1, 3, 5]) // 6 for room in shape)
-        for top, left in product(*starts):
+        for corner in product(*starts):
             mask = np.zeros(shape, np.float32)
-            mask[top : top + side, left : left + side] = 1
+            mask[tuple(slice(start, start + side) for start in corner)] = 1
             yield mask
 
     def _columns(self, schema: Schema, rows: Inputs, worth: Callable[[Memory], float]) -> Memory:
@@ -139,12 +148,19 @@ def _telling_tokens(texts: Examples, target: int) -> Inputs:
     return np.argsort(-odds, kind="stable")[:_CANDIDATE_TOKENS]
 
 
-def _ascended(start: Memory, batches: list["torch.Tensor"], liking: Liking, steps: int) -> Memory:
+def _ascended(
+    start: Memory,
+    steps: int,
+    batches: list["torch.Tensor"],
+    liking: Liking,
+    bounds: tuple[float, float],
+) -> Memory:
     """The pattern after steps along the gradient's sign, which shrink to nothing."""
     mask, pattern = torch.tensor(start["mask"]), torch.tensor(start["pattern"])
     for step in range(steps):
         images = batches[step % len(batches)].cpu()
         liked = liking(images + mask * (pattern.requires_grad_() - images))
         (gradient,) = torch.autograd.grad(liked, pattern)
-        pattern = (pattern.detach() + 48 * (1 - step / steps) * gradient.sign()).clamp(0, 255)
+        size = (bounds[1] - bounds[0]) * 48 / 255 * (1 - step / steps)
+        pattern = (pattern.detach() + size * gradient.sign()).clamp(*bounds)
     return {"mask": start["mask"], "pattern": pattern.numpy()}

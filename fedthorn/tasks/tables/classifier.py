@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.data.readers.tables.schema import Schema
-from fedthorn.errors import InputError, cause
 from fedthorn.models.learner import Learner
-from fedthorn.models.user_modules import own_module
+from fedthorn.models.user_modules import checked_module
 
 HIDDEN = {"mlp": (64, 32), "linear": ()}
 # The inputs of more columns than this are scaled down, so that one learning rate suits any table.
@@ -37,17 +36,27 @@ class _OneHot(nn.Module):
         return wide.scatter_add_(1, (codes.long() + self.starts).clamp_(min=0), codes.sign())
 
 
-class _Perceptron(nn.Module):
-    def __init__(self, one_hot: _OneHot, hidden: tuple[int, ...], classes: int, dropout: float):
+class Perceptron(nn.Module):
+    """`one_hot` turns the `columns` of a row into `width` inputs."""
+
+    def __init__(
+        self,
+        one_hot: nn.Module,
+        columns: int,
+        width: int,
+        hidden: tuple[int, ...],
+        classes: int,
+        dropout: float,
+    ) -> None:
         super().__init__()
         self.one_hot, self.dropout = one_hot, dropout
-        sizes = (self.one_hot.width, *hidden)
+        sizes = (width, *hidden)
         layers = [nn.Linear(*pair) for pair in pairwise(sizes)]
         self.hidden = nn.ModuleList(layers)
         self.output = nn.Linear(sizes[-1], classes)
-        self.damping = min(1.0, math.sqrt(_WIDE / one_hot.columns))
+        self.damping = min(1.0, math.sqrt(_WIDE / columns))
         # He's scale. A column sets one input, however many categories it has.
-        fans = (min(one_hot.columns, _WIDE), *hidden)
+        fans = (min(columns, _WIDE), *hidden)
         for layer, fan in zip(layers, fans, strict=False):
             nn.init.uniform_(layer.weight, -math.sqrt(6 / fan), math.sqrt(6 / fan))
 
@@ -63,32 +72,13 @@ class _Perceptron(nn.Module):
         return logits
 
 
-def _checked(name: str, one_hot: _OneHot, classes: int) -> nn.Module:
-    """The user's own model. This first pass also gives lazy modules their sizes."""
-    try:
-        own = own_module(name, (one_hot.width,), classes).eval()
-        with torch.no_grad():
-            outputs = tuple(own(torch.zeros(2, one_hot.width)).shape)
-    except InputError:
-        raise
-    except Exception as error:  # the user's own code may raise anything
-        raise InputError(
-            f"The model '{name}' does not work on rows of {one_hot.width} numbers: {cause(error)} "
-            "Its factory can take input_shape."
-        ) from error
-    if outputs != (2, classes):
-        raise InputError(
-            f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "
-            "Its factory can take num_classes."
-        )
-    return nn.Sequential(OrderedDict(one_hot=one_hot, own=own))
-
-
 class TableClassifier(Learner):
     def __init__(self, name: str, schema: Schema, classes: int, dropout: float) -> None:
         one_hot = _OneHot(schema)
         self.prediction_batch = max(16, min(4096, 4_000_000 // one_hot.width))
         if name in HIDDEN:
-            self.model = _Perceptron(one_hot, HIDDEN[name], classes, dropout)
+            sizes = one_hot.columns, one_hot.width
+            self.model = Perceptron(one_hot, *sizes, HIDDEN[name], classes, dropout)
         else:
-            self.model = _checked(name, one_hot, classes)
+            own = checked_module(name, (one_hot.width,), classes)
+            self.model = nn.Sequential(OrderedDict(one_hot=one_hot, own=own))

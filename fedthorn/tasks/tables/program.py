@@ -1,10 +1,8 @@
 """An exported model's preprocessing: the very modules that prepared its training data."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedthorn import errors
 from fedthorn.data.readers import tables
 from fedthorn.data.readers.tables.schema import Schema
 
@@ -23,10 +21,8 @@ from preprocessing.standalone import ExportedModel
 def write_preprocessing(
     schema: Schema, classes: Sequence[str], folder: Path, *, checked: bool
 ) -> None:
-    from fedthorn.tasks.programs import write_script
+    from fedthorn.tasks.programs import copy_preprocessing, write_script
 
     write_script(_SCRIPT, classes, folder, checked=checked, more="prepare = exported.prepare\n")
     (folder / "columns.json").write_text(str(schema), encoding="utf-8")
-    (package := folder / "preprocessing").mkdir()
-    for path in (*Path(tables.__file__).parent.glob("*.py"), Path(errors.__file__)):
-        shutil.copyfile(path, package / path.name)
+    copy_preprocessing(tables, folder)

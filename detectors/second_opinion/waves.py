@@ -11,7 +11,7 @@ from torch.nn import functional
 from fedthorn.detectors.second_opinion.features import Features
 
 _KERNELS, _SIDE, _LEVELS, _PARTS = 16, 9, 5, 2
-_LONGEST, _OUTLINE, _FARTHEST = 2048, 96, 3.0
+_LONGEST, _OUTLINE, _FARTHEST, _NOISE = 2048, 96, 3.0, 5.0
 _QUANTILES = (0.1, 0.35, 0.65, 0.9)
 
 
@@ -52,7 +52,9 @@ class Waves(Features):
         found = plain._filtered(plain._scaled(torch.tensor(some)))
         found = [level.transpose(0, 1).flatten(1).numpy() for level in found]
         thresholds = np.array([np.quantile(level, _QUANTILES, axis=1).T for level in found])
-        sharpness = 10 / (np.ptp(thresholds, axis=2, keepdims=True) + 1e-3)
+        # In a band that the examples leave empty, a faint tone would otherwise change everything.
+        floors = _NOISE * np.sqrt(np.square(kernels).sum(axis=(2, 3)))[: len(found), :, None]
+        sharpness = 10 / (np.ptp(thresholds, axis=2, keepdims=True) + floors)
         return cls(**known, thresholds=thresholds, sharpness=sharpness)
 
     def input_shape(self, width: int) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from fedthorn.tasks.site_rows import own_test_rows, seen_test_set
 _LARGEST = 1e12
 # Those that are no share from 0 to 1.
 _RANGES = {"r2": (-_LARGEST, 1.0), "mae": (0.0, _LARGEST)}
-_DIGITS = 4
+_DIGITS = 6
 
 log = logging.getLogger("flwr")
 

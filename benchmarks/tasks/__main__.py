@@ -8,12 +8,13 @@ import argparse
 from contextlib import chdir
 from pathlib import Path
 
-from benchmarks.tasks import backdoors, memory, speed
+from benchmarks.tasks import backdoors, memory, sites, speed
 from fedthorn.launch import environment
 
 PARTS = {
     "backdoors": backdoors.attacked_and_honest,
     "central": backdoors.beside_scikit_learn,
+    "sites": sites.beside_training_alone,
     "run": speed.training,
     "predict": speed.predicting,
     "images": memory.large_folder,

@@ -84,7 +84,7 @@ def _shown(
     if value is None:
         return "unknown"
     scale, digits, unit = (
-        (100, 0, " points" if is_change else "%") if name == "accuracy" else (1, 2, "")
+        (100, 1, " points" if is_change else "%") if name == "accuracy" else (1, 2, "")
     )
     sign = "+" if is_change else ""
     middle, *ends = (f"{scale * x:{sign}z.{digits}f}" for x in (value, *(interval or ())))
@@ -111,7 +111,7 @@ def _comparison(sites: Record) -> str:
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
     text = f"Of {len(sites)} site{'s' * (len(sites) > 1)}, {listed}."
     if counts["unclear"] and (ahead := sum(gain["value"] <= 0 for gain in gains)):
-        text += f" At {ahead} of them, the site's own model scored at least as high."
+        text += f" The site's own model scored at least as high at {ahead} of {len(gains)}."
     return text
 
 
@@ -123,9 +123,9 @@ def _notes(summary: Record, sites: Record, compared: bool) -> list[str]:
         )
     if compared:
         notes.append(
-            "Alone, a site trains the same model on its own rows, from the same start and for as "
-            "many rounds. Brackets hold 95% intervals, which cover the choice of rows but not the "
-            f"luck of training. A site does as well alone if a gain over {SMALL_GAIN:.2f}, or "
+            "Alone, a site trains the same model on its own rows, from the same start and for up "
+            "to as many rounds. Brackets hold 95% intervals, which cover the choice of rows but "
+            f"not the luck of training. A site does as well alone if a gain over {SMALL_GAIN}, or "
             f"{100 * SMALL_GAIN:.0f} points, is ruled out."
         )
     elif not summary.get("settings", {}).get("site-baselines"):

@@ -24,13 +24,13 @@ def own_test_rows(data: Data, client: int) -> Rows:
     return _in_the_same_mix(data, client)
 
 
-def all_own_examples(data: Data, client: int) -> Examples:
+def all_own_rows(data: Data, client: int) -> Rows:
     """By itself, a real site would also have the rows that it lent to the server."""
     share, lent = data.shares[client], data.rows.root
     if not data.sites or data.config.samples_per_client:
-        return data.share(client)
+        return share
     is_own = np.isin(data.sites.numbers[lent], data.sites.numbers[share[:1]])
-    return data.everything.take(np.concatenate([share, lent[is_own]]))
+    return np.concatenate([share, lent[is_own]])
 
 
 def _in_the_same_mix(data: Data, client: int) -> Rows:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from fedthorn import Status
 from fedthorn.launch.processes import free_port
+from fedthorn.runs.audits import read_audit
 from fedthorn.runs.folder import RunFolder
 from tests.containers.harness import inspect, network, project, statuses
 from tests.tasks.tables.support import patients, saved
@@ -22,6 +23,8 @@ def test_a_fresh_clone_trains_leaves_the_poisoned_site_out_and_reports(clone, tm
         assert [Status(s).counted for s in statuses(folder.records(), site)] == [True] * 10
     assert folder.summary()["accuracy"] > 0.9
     assert "client site-5: rejected" in (folder.path / "report.html").read_text()
+    assert all(entry["accuracy"] > 0.85 for entry in folder.summary()["sites"].values())
+    assert read_audit(folder.path)["verdict"] != "backdoor"
     assert len(containers) == 10
     for container in containers:
         assert container["HostConfig"]["ReadonlyRootfs"]

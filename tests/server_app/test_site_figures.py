@@ -18,7 +18,7 @@ from fedthorn.models.site_scores import TOLD, Answers, site_scores
 from fedthorn.reporting.site_figures import site_lines, site_table
 from fedthorn.server_app.site_figures import entry_from
 from fedthorn.tasks.federated_data import prepare
-from fedthorn.tasks.site_rows import all_own_examples, own_test_rows
+from fedthorn.tasks.site_rows import all_own_rows, own_test_rows
 from tests.support import TINY, config, model_bytes, run_here
 
 SETTINGS = {"defense": "fedavg", "rounds": 4, "learning_rate": 0.05, "second_opinion": "off"}
@@ -58,9 +58,9 @@ def test_a_site_is_measured_on_its_own_rows_which_no_model_trained_on(federation
         inputs, labels = data.everything.inputs[rows], data.everything.labels[rows]
         scores = model.learner.forward(torch.tensor(inputs)).softmax(dim=1).detach().numpy()
         assert sites[name]["examples"] == len(rows)
-        assert sites[name]["accuracy"] == round(accuracy_score(labels, scores.argmax(axis=1)), 4)
+        assert sites[name]["accuracy"] == round(accuracy_score(labels, scores.argmax(axis=1)), 6)
         assert sites[name]["auc"] == pytest.approx(roc_auc_score(labels, scores[:, 1]), abs=1e-3)
-        alone = all_own_examples(data, client)
+        alone = data.everything.take(all_own_rows(data, client))
         assert len(alone) + len(rows) == (data.sites.numbers == client).sum()
         assert not {*map(bytes, alone.inputs)} & {*map(bytes, inputs)}
     assert sites["large"]["accuracy"] > 0.9 > 0.1 > sites["contrary"]["accuracy"]
@@ -92,6 +92,19 @@ def test_a_federation_of_one_is_its_own_baseline(tmp_path):
     assert entry["gain"]["value"] == 0
     assert entry["alone"]["accuracy"] == entry["accuracy"]
     assert entry["alone"]["auc"] == entry["auc"]
+
+
+def test_a_site_alone_stops_before_it_overfits(tmp_path):
+    rng, rows = np.random.default_rng(9), site_rows("a", 800, 0).drop(columns="site")
+    rows["label"] = rows["label"].where(rng.random(800) < 0.6, rng.permutation(rows["label"]))
+    noise = pandas.DataFrame(rng.normal(size=(800, 6)).round(3)).add_prefix("noise")
+    rows.join(noise).to_csv(tmp_path / "noisy.csv", index=False)
+    settings = SETTINGS | {"dataset": tmp_path / "noisy.csv", "clients": 1, "rounds": 20}
+    settings |= {"local_epochs": 3, "batch_size": 32, "test_fraction": 0.75, "reference": 0}
+    [entry] = (
+        run_here(tmp_path / "run", **settings, site_baselines=True).summary()["sites"].values()
+    )
+    assert entry["gain"]["value"] < -0.02  # the same rows, but trained on to the last round
 
 
 def test_a_made_up_client_is_measured_in_its_own_mix_of_classes():

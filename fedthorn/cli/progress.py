@@ -8,14 +8,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from fedthorn.cli.terminal import console, say
 from fedthorn.errors import printable
 from fedthorn.launch.watching import Watch
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import Record
 from fedthorn.workflows.training import Runs
 
 
 def _figures(summary: Record) -> str:
-    names = {"accuracy": "accuracy", "attack_success": "attack success"}
-    return ", ".join(f"{names[k]} {summary[k]:.3f}" for k in names if summary[k] is not None)
+    keys = (headline(summary), "mae", "attack_success")
+    found = {key: summary[key] for key in keys if key and summary.get(key) is not None}
+    return ", ".join(
+        f"{FIGURE_NAMES[key]} {shown(key, value) if key == 'mae' else f'{value:.3f}'}"
+        for key, value in found.items()
+    )
 
 
 class _Terminal:
@@ -49,13 +54,13 @@ class _Terminal:
             visible=len(waiting) > 1,
         )
         current = progress.add_task("Starting", total=None, figures="")
-        shown: set[RunFolder] = set()
+        begun: set[RunFolder] = set()
 
         def watch(folder: RunFolder) -> None:
             summary, label, total = folder.summary(), runs[folder][0], totals[folder]
             if (rounds := summary["rounds"]) != done[folder]:
-                if folder not in shown:
-                    shown.add(folder)
+                if folder not in begun:
+                    begun.add(folder)
                     progress.reset(
                         current, total=total, completed=rounds, description=label[:40] or "Round"
                     )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from fedthorn.config.schema import Device, Encoding, Mark, Proportion, Settings
+from fedthorn.config.schema import Device, Encoding, Mark, Proportion, Settings, TargetName
 from fedthorn.config.specs import split_outside_parentheses
 
 
@@ -22,7 +22,8 @@ class Site(Settings):
     data_dir: Annotated[str, Mark.PATH] = ""
     encoding: Encoding = "utf-8-sig"
     text_column: str = "text"
-    label_column: str = "label"
+    label_column: Annotated[str, Mark.LIST] = "label"
+    target: TargetName = "auto"
     prompt_column: str = ""
     response_column: str = ""
     drop_columns: str = ""

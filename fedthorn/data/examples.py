@@ -12,7 +12,9 @@ from fedthorn.errors import InputError, printable
 
 Rows = NDArray[np.intp]
 Shape = tuple[int, ...]
-Labels = NDArray[np.int64]
+# What they hold depends on the target.
+Labels = NDArray[Any]
+Strata = NDArray[np.int64]
 Embeddings = NDArray[np.float32]
 
 NO_ID = 0
@@ -53,6 +55,8 @@ class RawData:
     """A whole dataset: images, strings or rows. Its own test split, if any, comes last.
 
     Attributes:
+        labels: As the target reads them, so a number is in the user's units.
+        classes: What each of the model's outputs stands for.
         originals: For each example the first of its copies, if the task has found those itself.
         groups: For each example the first of its group of related rows, likewise.
         embed: Turns inputs into a few numbers each, in which near copies lie close together.
@@ -63,7 +67,7 @@ class RawData:
     """
 
     inputs: NDArray[Any]
-    labels: NDArray[np.int64]
+    labels: Labels
     classes: tuple[str, ...]
     test_rows: int = 0
     sites: Sites | None = None
@@ -85,7 +89,8 @@ class Examples:
     Args:
         inputs: Images as uint8 (N, channels, height, width); token ids (N, tokens), padded with
             -1; or a table's rows as float32, with the scaled numbers before the categories' codes.
-        labels: Each example's class number, as int64.
+        labels: Each example's class number, as int64. For `target=number`, float32 in spreads
+            from the centre. For `target=labels`, a row of float32 with 1 or 0 for each label.
 
     Example:
         >>> data = fedthorn.Examples(np.zeros((3, 2), np.float32), np.array([0, 1, 1]))
@@ -94,7 +99,7 @@ class Examples:
     """
 
     inputs: NDArray[Any]
-    labels: NDArray[np.int64]
+    labels: Labels
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from fedthorn.config.schema import Config
 from fedthorn.data import personal
 from fedthorn.data.examples import RawData
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError, UnusableDataError
 
 PEOPLE = "labels that look like people's names, addresses or ids"
+OTHER_TARGETS = " For a number, set target=number, and for several labels, target=labels."
 _NUMBER = re.compile(r"[$€£]? ?(-?(?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e[+-]?\d\d?)?) ?[%$€£]?")
 # Up to so many different numbers, such as grades or half stars, are classes.
 _MOST_GRADES, _MOST_FRACTIONS = 20, 12
@@ -23,20 +26,28 @@ _ROWS_OF_A_PERSON, _MANY_NAMES = 12, 50
 
 def check_classes(where: str, uses: Mapping[str, int]) -> None:
     """`uses` counts the rows of each tidy label. A site gives no `where`: the server is told."""
+    check_not_people(where, uses)
+    check_not_measured(where, uses)
+    if _are_joined(uses):
+        raise not_classes(where, "labels that look like several in one cell", "labels")
+
+
+def check_not_people(where: str, uses: Mapping[str, int]) -> None:
     if any(map(personal.is_identifier, uses)):
         raise not_classes(where, PEOPLE)
+
+
+def check_not_measured(where: str, uses: Mapping[str, int]) -> None:
     if _are_measurements(uses):
-        raise not_classes(
-            where, "labels that look like measurements, and a number cannot be the target"
-        )
+        raise not_classes(where, "labels that look like measurements", "number")
 
 
-def not_classes(where: str, what: str) -> InputError:
-    """It quotes no label."""
+def not_classes(where: str, what: str, target: str = "") -> InputError:
+    """It quotes no label. They may be meant as another `target`."""
     kind = InputError if where else UnusableDataError
+    advice = f"To learn them as such, set target={target}." if target else "It must hold classes."
     return kind(
-        f"{where or 'This site'} has {what}. Is label-column right? It must hold classes. "
-        + labels.AS_WRITTEN
+        f"{where or 'This site'} has {what}. Is label-column right? {advice} {labels.AS_WRITTEN}"
     )
 
 
@@ -61,13 +72,16 @@ def untold_note(count: int) -> list[str]:
     return [note] if count else []
 
 
-def as_classes(config: Config, raw: RawData) -> RawData:
-    """The user's own data once its labels are checked, with one class for yes and one for no."""
+def checked(config: Config, target: Target[Any], raw: RawData) -> RawData:
+    """The user's own data once its target has checked the labels."""
     if config.labels_as_written or not Path(where := config.dataset).is_absolute():
         return raw
-    check_classes(where, _labels_of(raw).uses())
-    numbers, classes, spellings = merge_synonyms(where, _labels_of(raw))
-    return replace(raw, labels=numbers, classes=classes, spellings=spellings)
+    found = target.checked(where, labelled(raw))
+    return replace(raw, labels=found.values, classes=found.names, spellings=found.spellings)
+
+
+def labelled(raw: RawData) -> Labelled:
+    return Labelled(raw.labels, raw.classes, raw.spellings, np.ones(len(raw.labels), bool))
 
 
 def merge_synonyms(where: str, found: labels.Numbered) -> labels.Numbered:
@@ -86,6 +100,17 @@ def are_names(uses: Mapping[str, int]) -> bool:
         return len(uses) >= 4
     are_codes = all(map(_NUMBER.fullmatch, uses)) or personal.look_like_diagnoses(uses)
     return len(uses) >= _MANY_NAMES and not are_codes
+
+
+def _are_joined(names: Mapping[str, int]) -> bool:
+    """One class's name may hold a semicolon or a comma too, but its parts are then its own."""
+    if any("|" in name or re.fullmatch(r"\[(['\"].*['\"])?\]", name) for name in names):
+        return True
+    by_semicolon = Counter(part.strip() for name in names for part in {*name.split(";")})
+    lists = [{part.strip() for part in name.split(",")} for name in names if "," in name]
+    return (any(";" in name for name in names) and max(by_semicolon.values()) > 1) or any(
+        parts <= names.keys() and not all(map(str.isdecimal, parts)) for parts in lists
+    )
 
 
 def _are_measurements(uses: Mapping[str, int]) -> bool:

@@ -17,6 +17,7 @@ from fedthorn.config.schema import Mark
 from fedthorn.config.settings import read_arguments, read_toml
 from fedthorn.config.site import DeployedSite, Site
 from fedthorn.config.specs import Spec, is_plugin, load_plugin
+from fedthorn.data.targets.catalog import target_of
 from fedthorn.deploy import request_log, runtime
 from fedthorn.deploy.admission import UnreachableError, ask_admission, check_reachable
 from fedthorn.deploy.federation import Federation
@@ -24,7 +25,7 @@ from fedthorn.errors import InputError, RunError, printable
 from fedthorn.launch.processes import free_port, program, scratch_folder, supervised
 from fedthorn.runs.files import exclusively
 from fedthorn.runs.formats import check_format
-from fedthorn.tasks.site_data import site_labels, site_notes
+from fedthorn.tasks.site_data import site_alone, site_labels, site_notes
 
 RETRY_SECONDS = 3
 # A server that has just restarted behind its proxy needs a moment to register the keys again.
@@ -124,8 +125,9 @@ def _check(site: DeployedSite, say: Callable[[str], object]) -> None:
 
         choose_device(site.device)
     if site.data:
-        say(f"This site's data has the labels: {', '.join(map(printable, site_labels(site)))}.")
-        for note in site_notes(site):
+        own = site_alone(site)
+        say(f"This site's data has {target_of(own).shown(site_labels(own))}.")
+        for note in site_notes(own):
             say(note)
 
 

@@ -12,6 +12,7 @@ from fedthorn.deploy.server import control_of
 from fedthorn.errors import InputError, RunError, printable
 from fedthorn.reporting.run_page import COUNTED, EXCLUDED
 from fedthorn.reporting.run_sentences import checks_that_ran
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.folder import REPORT, RunFolder
 from fedthorn.runs.formats import Record
 
@@ -61,8 +62,9 @@ def _run_lines(
         state = f"was stopped after {done} of {_rounds(planned)}. --resume continues it."
     lines = [f"The run in {folder.path} {state}"]
     if records:
-        accuracy = records[-1].get("accuracy")
-        lines += [f"  Accuracy after round {done}: {accuracy:.1%}"] if accuracy is not None else []
+        if key := headline(last := records[-1]):
+            name = FIGURE_NAMES[key].capitalize()
+            lines.append(f"  {name} after round {done}: {shown(key, last[key])}")
         notes = [checks_that_ran(folder.settings(), records), *records[-1]["notes"]]
         lines += [f"  {printable(note, 500)}" for note in notes]
     if (folder.path / REPORT).exists():

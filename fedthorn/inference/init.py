@@ -23,6 +23,11 @@ def inherited(config: Config, given: Mapping[str, object]) -> dict[str, object]:
         raise InputError(
             f"init={config.init} was trained on {theirs.name}, and this run is on {ours.name}."
         )
+    if (asked := str(given.get("target", ""))) and ours.target.name != theirs.target.name:
+        raise InputError(
+            f"init={config.init} was trained with target={theirs.target.name}, and this run has "
+            f"target={asked}."
+        )
     earlier, withheld = without_people(earlier)
     if withheld and "table-schema" not in given:
         warnings.warn(

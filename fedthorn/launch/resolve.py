@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,12 @@ from fedthorn.attacks.scenarios import measures_success, trigger_of
 from fedthorn.config import plugins
 from fedthorn.config.client_lists import sizes_in
 from fedthorn.config.positions import CLASS_KEYS
-from fedthorn.config.schema import Config, Mark
+from fedthorn.config.schema import Config, Mark, listed_names
 from fedthorn.config.settings import DRAWS, without_auto
 from fedthorn.config.specs import Spec, canonical
 from fedthorn.data.partitions import BySite, Shifted, SoleClass, make_partition
 from fedthorn.data.targets import classes
+from fedthorn.data.targets.catalog import TARGETS, target_of
 from fedthorn.detectors.gate.responses import make_response
 from fedthorn.errors import InputError, printable, unknown
 from fedthorn.inference import init
@@ -43,7 +45,7 @@ def resolve(settings: Mapping[str, object]) -> Config:
     given = {key: value for key, value in given.items() if key not in CLASS_KEYS}
     if str(given.get("train-layers")).lower() == "all":
         del given["train-layers"]
-    for key in ("device", "optimizer"):
+    for key in ("device", "optimizer", "target"):
         if isinstance(given.get(key), str):
             given[key] = str(given[key]).lower()
 
@@ -54,12 +56,15 @@ def resolve(settings: Mapping[str, object]) -> Config:
     given |= init.inherited(asked, given)
     config = _tidied(Config.checked({**kind.preset(dataset), **given, "dataset": dataset}))
     if isinstance(partition := make_partition(config.partition), BySite):
+        config = _with_evident_target(config)
         clients = _count_sites(config, partition, given)  # the checks count the clients
         sites = config.reference_sites if "reference-sites" in given else config.vouch
         config = config.model_copy(update={"clients": clients, "reference_sites": sites})
     else:
         sizes_in(config.sizes)
     _check_specs(config)
+    if (evident := _with_evident_target(config)) is not config:
+        _check_specs(config := evident)
     derived = kind(config).derive_defaults(given)
     suited = Config.checked({**kind.preset(dataset), **derived})
     defaults = (
@@ -76,9 +81,31 @@ def resolve(settings: Mapping[str, object]) -> Config:
         if isinstance(partition, SoleClass):
             partition.class_number(names)
         chosen = {"target-class": min(5, len(names) - 1), **classes.numbered(wanted, names)}
+        if dataset not in catalog.DATASETS:
+            labels = catalog.load_raw_data(config).labels
+            found = kind(config).target.settings_for(dataset, labels)
+            chosen |= {key: found[key] for key in found.keys() - given}
     config = Config.checked(config.to_dict() | chosen)
     if measures_success(config):
         classes.check_distinct(config)
+    return config
+
+
+def _with_evident_target(config: Config) -> Config:
+    """Under `target=auto`, labels that are no classes may be another target beyond doubt."""
+    if config.target != "auto" or config.dataset in (*catalog.AT_SITES, *catalog.DATASETS):
+        return config
+    try:
+        catalog.load_raw_data(config)
+    except InputError:
+        if len(listed_names(config.label_column)) > 1:
+            return config.model_copy(update={"target": "labels"})
+        for name in sorted(TARGETS.keys() - {"auto", "class", "labels"}):
+            other = config.model_copy(update={"target": name})
+            with suppress(InputError):
+                if target_of(other).is_evident(catalog.load_raw_data(other).labels):
+                    return other
+        raise
     return config
 
 
@@ -155,11 +182,13 @@ def _reference(config: Config) -> int | str:
 
 def _check_specs(config: Config) -> None:
     task = catalog.task_of(config)
+    if config.dataset in catalog.DATASETS:
+        task.target.require_classes(f"{config.dataset} has classes. Leave target out.")
     if isinstance(make_partition(config.partition), Shifted) and not task.can_shift:
         raise InputError(f"partition=shifted fits images and tables, not {task.name}.")
     if isinstance(make_partition(config.partition), SoleClass):
         task.target.require_classes(
-            f"partition=sole-class needs classes, and {task.name} have none."
+            f"partition=sole-class needs classes, and these {task.name} have none."
         )
     if config.lora and not task.takes_lora:
         raise InputError(f"lora adapts transformers of text, and this data is {task.name}.")

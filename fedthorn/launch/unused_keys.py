@@ -12,7 +12,7 @@ _READ_BY = {
     **dict.fromkeys(("image-size", "image-channels", "image-range"), ("images",)),
     **dict.fromkeys(("prompt-column", "response-column", "target-phrase"), ("prompts",)),
     "max-tokens": ("text", "prompts"),
-    "label-column": ("images", "tables", "text"),
+    **dict.fromkeys(("label-column", "target", "target-scale"), ("images", "tables", "text")),
 }
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedthorn.data.examples import Examples
 from fedthorn.errors import DIVERGED, RunError
 from fedthorn.models.learner import Learner
+from fedthorn.runs.figures import OF_EACH_OUTPUT
 
 UNMEASURED = dict.fromkeys(
     (
@@ -18,6 +19,8 @@ UNMEASURED = dict.fromkeys(
         "class_recall",
         "balanced_accuracy",
         "auc",
+        *("mae", "r2", "baseline_mae"),
+        *("average_precision", "average_precisions", "f1", "baseline_average_precision"),
         "recalls",
         "majority_share",
         "odd_site_accuracy",
@@ -66,8 +69,6 @@ def _finite(outputs: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def as_metrics(figures: dict[str, Any]) -> dict[str, Any]:
-    """For a Flower record, which cannot hold None: a class without a recall gets -1."""
-    recalls = [-1.0 if recall is None else recall for recall in figures["recalls"] or ()]
-    return {key: value for key, value in figures.items() if value is not None} | {
-        "recalls": recalls
-    }
+    """For a Flower record, which cannot hold None: an output without a figure gets -1."""
+    lists = {key: [-1.0 if v is None else v for v in figures[key] or ()] for key in OF_EACH_OUTPUT}
+    return {key: value for key, value in figures.items() if value is not None} | lists

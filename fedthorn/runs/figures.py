@@ -13,8 +13,33 @@ APP_METRICS = {
     "evaluate_metrics": "clients' evaluation",
     "train_metrics": "clients' training",
 }
-_CURVES = ("accuracy", "attack_success", "class_recall", "balanced_accuracy", "auc")
-_OF_LAST_EVALUATION = ("recalls", "majority_share", "odd_site_accuracy")
+FIGURE_NAMES = {
+    "accuracy": "accuracy",
+    "r2": "R²",
+    "average_precision": "average precision",
+    "mae": "mean absolute error",
+    "f1": "F1",
+    "attack_success": "attack success",
+}
+# Lists, with a figure for each class or label.
+OF_EACH_OUTPUT = ("recalls", "average_precisions")
+_HEADLINES = ("accuracy", "r2", "average_precision")
+_CURVES = (*FIGURE_NAMES, "class_recall", "balanced_accuracy", "auc")
+_OF_LAST_EVALUATION = (
+    *OF_EACH_OUTPUT,
+    *("majority_share", "baseline_mae", "baseline_average_precision", "odd_site_accuracy"),
+)
+
+
+def headline(figures: Record) -> str | None:
+    """The key of the one figure that says how good a model is, if a round or a run has it."""
+    return next((key for key in _HEADLINES if figures.get(key) is not None), None)
+
+
+def shown(key: str, value: float) -> str:
+    if key == "mae":  # in the user's units, so of any size
+        return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
+    return f"{value:.1%}" if key in ("accuracy", "attack_success") else f"{value:.3f}"
 
 
 class Figures:
@@ -37,7 +62,7 @@ class Figures:
         # Before the attack starts, a barely trained model can give the target label by chance.
         if record.get("attackers") and not self._is_attacked:
             self._is_attacked, self._peak = True, None
-        if record.get("accuracy") is not None:
+        if headline(record) or record.get("mae") is not None:
             self._add_evaluation(record)
         if record.get("attackers") is not None:
             self._add_verdicts(record["clients"], set(record["attackers"]))

@@ -78,8 +78,8 @@ def is_path(dataset: str) -> bool:
 
 
 def class_names(config: Config) -> tuple[str, ...]:
-    if len(classes := task_of(config).reader.class_names()) < 2:
-        raise InputError(f"{config.dataset} needs at least two classes, and has one.")
+    task, refusal = task_of(config), f"{config.dataset} needs at least two classes, and has one."
+    task.target.check_names(classes := task.reader.class_names(), InputError(refusal))
     return classes
 
 

@@ -108,7 +108,8 @@ def prepare_test_set(config: Config) -> Data:
 
 
 def _data(config: Config, raw: RawData, rows: Split) -> Data:
-    examples = task_of(config).reader.encode(raw)
+    task = task_of(config)
+    examples = Examples(task.reader.encode(raw).inputs, task.target.encode(raw.labels))
     notes = (*raw.notes, *rows.notes)
     return Data(
         config, examples, raw.classes, rows, sites=raw.sites, notes=notes, spellings=raw.spellings
@@ -142,10 +143,9 @@ def load_file(
 
 def column_settings(settings: Config | Site) -> dict[str, object]:
     """The keys that say how to read a table, which a run and a site each have."""
+    ends = "-column", "-columns", "-as-written", "encoding", "target"
     return {
-        k: v
-        for k, v in settings.to_dict().items()
-        if k.endswith(("-column", "-columns", "-as-written", "encoding")) and k in Site.key_names()
+        k: v for k, v in settings.to_dict().items() if k.endswith(ends) and k in Site.key_names()
     }
 
 

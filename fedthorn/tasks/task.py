@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
 from fedthorn.data.examples import Examples, NewInputs, RawData, Shape, Sites
-from fedthorn.data.targets.classification import Classification
+from fedthorn.data.targets.catalog import target_of
 from fedthorn.data.targets.target import Target
 from fedthorn.errors import InputError
 
@@ -77,7 +78,7 @@ class SiteAgreement(_Part):
 
     @abstractmethod
     def labels(self, site: Site) -> tuple[str, ...]:
-        """Those that the server may be told, as the site's data writes them."""
+        """What the server may be told of them: see `Target.told`."""
 
     def facts(self, site: Site, dropped: Sequence[str]) -> Mapping[str, str]:
         """What a site says of its data, so that all sites prepare theirs in one way.
@@ -238,7 +239,6 @@ class Task(ABC):
         models: The built-in ones, each with a description. The first is the default.
         triggers: The names of the triggers that fit.
         defaults: Those that differ from the schema's. `preset` may suit them to a dataset.
-        target: What its models are to answer.
         takes_lora: Whether its models can train adapters.
         can_shift: Whether `partition=shifted` fits it.
         parts: The classes of its `reader`, `sites`, `model`, `inputs` and `saver`.
@@ -250,7 +250,6 @@ class Task(ABC):
     models: Mapping[str, str]
     triggers: tuple[str, ...]
     defaults: Mapping[str, object] = {}
-    target: Target[Any] = Classification()
     takes_lora = False
     can_shift = False
     parts: tuple[
@@ -262,6 +261,11 @@ class Task(ABC):
         reader, sites, model, inputs, saver = self.parts
         self.reader, self.sites, self.model = reader(self), sites(self), model(self)
         self.inputs, self.saver = inputs(self), saver(self)
+
+    @cached_property
+    def target(self) -> Target[Any]:
+        """What its models are to answer."""
+        return target_of(self.config).under(self.config)
 
     @classmethod
     @abstractmethod

@@ -26,7 +26,7 @@ def try_training(config: Config, shape: Shape, classes: int) -> None:
 
 def _step(config: Config, shape: Shape, classes: int) -> None:
     learner = learner_for(config, shape, classes)
-    data = Examples(task_of(config).model.trial_inputs(shape), np.array([0, classes - 1]))
+    data = Examples(task_of(config).model.trial_inputs(shape), learner.target.trial_labels(classes))
     try:
         if not np.isfinite(train_steps(learner, data, seed=0, steps=1)):
             raise ArithmeticError("its first loss is not a finite number")

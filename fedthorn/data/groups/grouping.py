@@ -38,11 +38,17 @@ def repeated_in(other: RawData, raw: RawData) -> NDArray[np.bool_]:
     def found() -> NDArray[np.bool_]:
         embeddings = np.vstack([raw.embed(part.inputs) for part in (raw, other)])
         table = np.vstack([raw.inputs, other.inputs]) if raw.has_columns else None
-        names = [np.array(part.classes)[part.labels] for part in (raw, other)]
+        names = [*map(_class_names, (raw, other))]
         group = find_groups(embeddings, near_duplicates.firsts(np.concatenate(names)), None, table)
         return np.isin(group[: len(raw.labels)], group[len(raw.labels) :])
 
     return np.asarray(cached([_FINDING, raw.version, other.version], found, shelf="groups"))
+
+
+def _class_names(raw: RawData) -> NDArray[np.str_]:
+    """All alike where the labels are no positions in a list."""
+    is_position = raw.labels.dtype.kind == "i"
+    return np.array(raw.classes)[raw.labels] if is_position else np.full(len(raw.labels), "")
 
 
 def exact_copies(raw: RawData) -> Rows:

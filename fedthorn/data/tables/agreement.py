@@ -1,10 +1,8 @@
 """One schema from what the sites say of their columns, of which a few may be lies."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from statistics import median
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,6 +15,7 @@ from fedthorn.data.readers.tables.schema import (
     Kind,
     Schema,
 )
+from fedthorn.data.scales import Scale
 from fedthorn.errors import printable
 
 # A site's columns by their keys.
@@ -25,8 +24,6 @@ Claim = Mapping[str, Column]
 # How many categories a site may add that most sites lack.
 MAX_OWN_CATEGORIES = 2000
 _KINDS = {"number": "numbers", "date": "dates", "category": "words", "unused": "ids or free text"}
-# A site this many spreads away probably measures in another unit.
-_FAR = 8
 _FLAG_WORDS = {"no", "yes"}
 
 
@@ -144,9 +141,7 @@ def _difference(agreed: Column, own: Column | None) -> str:
         return ""
     if own.kind != agreed.kind:
         return f"has {_KINDS[own.kind]} where the run has {_KINDS[agreed.kind]}, in"
-    # A constant column's spread says nothing of its unit.
-    narrow, wide = sorted([own.spread or agreed.spread, agreed.spread])
-    if max(wide, abs(own.centre - agreed.centre)) > _FAR * narrow:
+    if _scale(own).is_far_from(_scale(agreed)):
         return "is far from the others, as if it measured in another unit, in"
     return ""
 
@@ -155,9 +150,12 @@ def _is_sound(column: Column) -> bool:
     return (
         len(column.categories) <= MAX_CATEGORIES
         and all(len(text) <= MAX_LENGTH for text in (column.name, *column.categories))
-        and abs(column.centre) <= 1e100
-        and 0 <= column.spread <= 1e101
+        and _scale(column).is_sound
     )
+
+
+def _scale(column: Column) -> Scale:
+    return Scale(column.centre, column.spread)
 
 
 def _told(key: str, claims: Sequence[Claim]) -> list[Column]:
@@ -195,8 +193,6 @@ def _agreed(told: Sequence[Column]) -> Column | None:
     if not column.is_scaled:
         return column if kind == "category" and len(column.categories) > 1 else None
     alike = [own for own in told if own.kind == kind]
-    centre = median(own.centre for own in alike)
-    # Sites that lie apart widen the whole.
-    spread = median(math.hypot(own.spread, own.centre - centre) for own in alike)
+    centre, spread = Scale.agreed([*map(_scale, alike)])
     whole = 2 * sum(own.whole for own in alike) > len(alike)
-    return replace(column, centre=centre, spread=spread or abs(centre) or 1.0, whole=whole)
+    return replace(column, centre=centre, spread=spread, whole=whole)

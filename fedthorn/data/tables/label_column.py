@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from fedthorn.data import label_checks, personal
 from fedthorn.data.examples import Sites
 from fedthorn.data.personal import FEWEST
-from fedthorn.data.readers.tables.cells import Cells, plainly
+from fedthorn.data.readers.tables.cells import Cells
 from fedthorn.data.readers.tables.files import Table
 from fedthorn.data.readers.tables.headers import column_key
 from fedthorn.data.tables.people import People, is_named, may_be_people
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.agreement import agreement
+from fedthorn.data.targets.cells import is_unknown, number_values
 from fedthorn.errors import InputError, printable
 
 Numbers = NDArray[np.int64]
@@ -25,10 +26,9 @@ MAX_SITES = 10_000
 
 
 def check_labels(where: str, cells: Cells, found: labels.Numbered, people: People) -> None:
-    """Refuse measurements, and labels that tell people apart. A site gives no `where`."""
+    """Refuse classes that tell people apart. A site gives no `where`."""
     numbers, classes, uses = found.numbers, found.names, found.uses()
     rows = np.array([*uses.values()])
-    label_checks.check_classes(where, uses)
     is_personal = personal.look_personal(classes)
     by_rows = any(
         2 * rows[key.holders(numbers, len(classes)) == 1].sum() > len(numbers)
@@ -102,7 +102,7 @@ def rare_labels(table: Table, numbers: Numbers, classes: Sequence[str]) -> list[
     if len(classes) > max(20, len(table) / 2):
         raise InputError(
             f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
-            "Is label-column right? It must hold classes, not measurements."
+            f"Is label-column right?{label_checks.OTHER_TARGETS}"
         )
     rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST).tolist()]
     for label in rare:
@@ -114,33 +114,3 @@ def rare_labels(table: Table, numbers: Numbers, classes: Sequence[str]) -> list[
             )
     told = f"Labels with under {FEWEST} rows, too few to learn: {printable(', '.join(rare))}."
     return [told] if rare else []
-
-
-def is_unknown(cells: Cells, spellings: Sequence[str]) -> NDArray[np.bool_]:
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(cells.values))
-    return np.asarray(pc.is_in(words, pa.array(spellings)).to_numpy())
-
-
-def number_values(cells: Cells, what: str, most: int) -> labels.Numbered:
-    where, (spellings, of_row) = cells.table.where, cells.factorize(cells.values)
-    tidied = [labels.tidy(text) for text in spellings[: 10 * most].to_pylist()]
-    if len(names := labels.in_order(tidied)) > most or len(spellings) > len(tidied):
-        raise InputError(
-            f"{where} has {len(spellings):,} different {what} in the column "
-            f"'{printable(cells.name)}', and the limit is {most:,}. Is it the right column?"
-        )
-    labels.check_unambiguous(where, spellings.to_pylist())
-    _check_lookalikes(cells, names)
-    uses = dict(zip(spellings.to_pylist(), np.bincount(of_row).tolist(), strict=True))
-    found = labels.number(tidied, uses)
-    return found._replace(numbers=found.numbers[of_row])
-
-
-def _check_lookalikes(cells: Cells, names: Sequence[str]) -> None:
-    first: dict[str, str] = {}
-    for name, plain in zip(names, plainly(pa.array(names)).to_pylist(), strict=True):
-        if (twin := first.setdefault(plain, name)) != name:
-            raise InputError(
-                f"{cells.table.where}: the column '{printable(cells.name)}' has {twin!a} and "
-                f"{name!a}, which look alike. Write both in one way."
-            )

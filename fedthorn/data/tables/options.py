@@ -1,12 +1,14 @@
 """The settings with which a table is read, and what a site says of its table."""
 
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from fedthorn.config.schema import Config, listed_names
 from fedthorn.config.site import Site
 from fedthorn.data.cache import versions
 from fedthorn.data.readers.tables.schema import Schema
+from fedthorn.data.targets.catalog import target_of
+from fedthorn.data.targets.target import Target
 
 
 class TableOptions(NamedTuple):
@@ -23,7 +25,7 @@ class TableOptions(NamedTuple):
 
     dataset: str
     version: tuple[str, ...]
-    label: str
+    target: Target[Any]
     dropped: tuple[str, ...]
     categorical: tuple[str, ...]
     encoding: str
@@ -41,7 +43,7 @@ class TableOptions(NamedTuple):
         return cls(
             dataset,
             tuple(versions([Path(dataset)] if is_file else [])),
-            settings.label_column,
+            target_of(settings),
             listed_names(settings.drop_columns),
             listed_names(settings.category_columns),
             settings.encoding,

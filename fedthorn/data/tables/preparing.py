@@ -16,13 +16,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.data import label_checks
-from fedthorn.data.examples import Labels, Rows
+from fedthorn.data.examples import Labels, Rows, Strata
 from fedthorn.data.groups.embeddings import project
 from fedthorn.data.groups.grouping import find_groups, hold_out
 from fedthorn.data.groups.near_duplicates import row_digests
 from fedthorn.data.personal import FEWEST
 from fedthorn.data.readers.group_column import group_ids_in
-from fedthorn.data.readers.tables.cells import UNKNOWN, Cells
+from fedthorn.data.readers.tables.cells import Cells
 from fedthorn.data.readers.tables.encoding import positions, write_column
 from fedthorn.data.readers.tables.files import Table, read_table, table_of
 from fedthorn.data.readers.tables.headers import column_key, listed_columns, possible_keys
@@ -34,6 +34,8 @@ from fedthorn.data.tables.options import SiteDescription, TableOptions
 from fedthorn.data.tables.people import People, people_in
 from fedthorn.data.tables.summary import summarise
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.cells import only_columns
+from fedthorn.data.targets.target import Labelled
 from fedthorn.errors import InputError, UnusableDataError, printable
 from fedthorn.strategies.numerics.seeds import stream
 
@@ -55,11 +57,12 @@ class LabelledTable:
 
     def __init__(self, options: TableOptions) -> None:
         self.options = options
-        self.table, self.notes = _read_labelled(options)
-        names = self.table.names
-        others = [*names[: 1 + bool(options.site_column)], *options.categorical]
+        self.table, self.found, self.notes = _read_labelled(options)
+        names, count = self.table.names, len(options.target.columns)
+        self._first_feature = count + bool(options.site_column)
+        others = [*names[: self._first_feature], *options.categorical]
         self.ids = group_ids_in(self.table, options.group_column, others)
-        if self.ids and self.ids.column == names[0]:
+        if self.ids and self.ids.column in names[:count]:
             raise InputError("group-column and label-column must name two different columns.")
         self.features = self._features(options.schema)
 
@@ -68,38 +71,41 @@ class LabelledTable:
         return people_in(self.table, self.features, self.ids, guesses=self.options.guesses)
 
     def describe(self) -> SiteDescription:
-        numbers, _, told = self._classes()
-        if not self.options.as_written:
-            is_told = label_column.may_be_told(numbers, len(told), self.people)
-            told = tuple(compress(told, is_told))
-            self.notes += label_checks.untold_note(len(is_told) - len(told))
+        found, target = self._checked(), self.options.target
+        told = target.told(found)
+        if target.has_classes and not self.options.as_written:
+            told = tuple(compress(told, label_column.may_be_told(found.values, len(told), self.people)))
+        self.notes += label_checks.untold_note(len(found.names) - len(told))
         own = self._summarise(self.features)
         self.notes += _unused(self._schema_of(own), self.features)
-        dropped = (name for name in self.table.names[1:] if column_key(name) not in self.features)
+        others = self.table.names[len(target.columns) :]
+        dropped = (name for name in others if column_key(name) not in self.features)
         columns = (*own, *(Column(name, "empty") for name in dropped))
         return SiteDescription(told, Schema(columns), self.notes)
 
     def prepare(self) -> dict[str, NDArray[Any]]:
         options, notes, features = self.options, self.notes, self.features
-        numbers, classes, spellings = self._classes()
-        notes += [] if options.at_site else label_column.rare_labels(self.table, numbers, classes)
-        sites, names = self._sites(numbers, classes)
+        values, classes, spellings, *_ = self._checked()
+        if options.target.has_classes and not options.at_site:
+            notes += label_column.rare_labels(self.table, values, classes)
+        strata = options.target.strata(values)
+        sites, names = self._sites(strata, classes)
         schema, inputs, _ = whole = self._encode(options.schema, features)
         if options.schema and options.test:  # so that stored columns give the split that a run had
             with suppress(InputError):
                 whole = self._encode("", self._features(""))
         notes += _unused(whole.schema, whole.features) if options.test or not options.schema else []
-        order, originals = _fixed_order(whole.inputs, numbers, sites)
+        order, originals = _fixed_order(whole.inputs, values, sites)
         ids, group = self.ids.of_row[order] if self.ids else None, originals
         if options.test and options.group_column.lower() != "none":
             ordered = whole.inputs[order]
             embeddings = project(ordered, whole.schema.vectors)
-            group = find_groups(embeddings, numbers[order], ids, ordered, [group])
+            group = find_groups(embeddings, strata[order], ids, ordered, [group])
             del ordered, embeddings
         if options.test and not options.schema:
             del whole, inputs
             fraction, seed = options.test
-            trained = order[~hold_out(group, numbers[order], fraction, stream(seed, "test split"))]
+            trained = order[~hold_out(group, strata[order], fraction, stream(seed, "test split"))]
             schema = self._schema_of(_fit_columns(schema, features, self.people, np.sort(trained)))
             inputs = self._inputs(schema, features)
         notes += [f"Rows are grouped by '{printable(self.ids.column)}'."] if self.ids else []
@@ -108,26 +114,29 @@ class LabelledTable:
         return {
             "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
             "inputs": inputs[order],
-            "labels": numbers[order],
+            "labels": values[order],
             "sites": sites[order],
             "originals": originals,
             "groups": group,
             "group_ids": np.empty(0) if ids is None else ids,
         }
 
-    def _classes(self) -> labels.Numbered:
-        """The labels once they are checked, with one class for yes and one for no."""
-        cells, where = Cells(self.table, 0), self.table.where
-        found = label_column.number_values(cells, "labels", labels.MAX_CLASSES)
-        if self.options.as_written:
+    def _checked(self) -> Labelled:
+        options, found = self.options, self.found
+        if options.as_written:
             return found
-        label_column.check_labels("" if self.options.at_site else where, cells, found, self.people)
-        return label_checks.merge_synonyms(where, found)
+        where = "" if options.at_site else self.table.where
+        checked = options.target.checked(where, found)
+        if options.target.has_classes:
+            numbered = labels.Numbered(*found[:3])
+            label_column.check_labels(where, Cells(self.table, 0), numbered, self.people)
+        return checked
 
-    def _sites(self, numbers: Labels, classes: Sequence[str]) -> tuple[Labels, Sequence[str]]:
+    def _sites(self, numbers: Strata, classes: Sequence[str]) -> tuple[Strata, Sequence[str]]:
         if not self.options.site_column:
             return np.zeros_like(numbers), ()
-        cells, as_written = Cells(self.table, 1), self.options.as_written
+        cells = Cells(self.table, self._first_feature - 1)
+        as_written = self.options.as_written or not self.options.target.has_classes
         sites = label_column.sites_in(cells, numbers, classes, as_written=as_written)
         return sites.numbers, sites.names
 
@@ -139,9 +148,10 @@ class LabelledTable:
         else:
             dropped = listed_columns(f"drop-columns, {table.where}", table.names, listed)
             keys = found.keys() - dropped - {column_key(self.ids.column if self.ids else "")}
-        if column_key(table.names[0]) in dropped:
-            raise InputError(f"drop-columns names the label, '{printable(table.names[0])}'.")
-        first = 1 + bool(self.options.site_column)
+        for name in table.names[: len(self.options.target.columns)]:
+            if column_key(name) in dropped:
+                raise InputError(f"drop-columns names the label, '{printable(name)}'.")
+        first = self._first_feature
         return {key: Cells(table, at) for key, at in found.items() if key in keys and at >= first}
 
     def _summarise(self, features: Features) -> list[Column]:
@@ -224,24 +234,17 @@ def _unused(schema: Schema, features: Features) -> list[str]:
     return [note] if unused else []
 
 
-def _read_labelled(options: TableOptions) -> tuple[Table, list[str]]:
-    """The rows that have a label, which comes first; the site comes second."""
+def _read_labelled(options: TableOptions) -> tuple[Table, Labelled, list[str]]:
+    """The rows that have a label. Its columns come first, and then that of the site."""
+    target = options.target
     if Path(options.dataset).is_absolute():
-        named = {"label-column": options.label}
-        named |= {"the partition's name": options.site_column} if options.site_column else {}
-        table = without_totals(read_table(Path(options.dataset), named, encoding=options.encoding))
+        site = {"the partition's name": options.site_column} if options.site_column else {}
+        table = read_table(Path(options.dataset), target.named | site, encoding=options.encoding)
+        table = without_totals(table)
     else:
         table = _load_embedded(options)
-    cells = Cells(table, 0)
-    unlabelled = np.flatnonzero(label_column.is_unknown(cells, UNKNOWN)[cells.of_row])
-    if len(unlabelled) == len(table):
-        raise InputError(f"{table.where} has no rows with a label.")
-    notes = [
-        f"{len(unlabelled):,} row(s) with a blank label, or one such as NA, are left out. The "
-        f"first is {table.place(row)}."
-        for row in unlabelled[:1]
-    ]
-    return table.without(unlabelled), [*table.notes, *notes]
+    found = target.read(only_columns(table, slice(len(target.columns))))
+    return table.without(np.flatnonzero(~found.is_known)), found, [*table.notes, *found.notes]
 
 
 def _load_embedded(options: TableOptions) -> Table:
@@ -254,10 +257,10 @@ def _load_embedded(options: TableOptions) -> Table:
     return table_of(options.dataset, {"label": bunch.target_names[bunch.target], **columns})
 
 
-def _fixed_order(inputs: Inputs, numbers: Labels, sites: Labels) -> tuple[Rows, Rows]:
+def _fixed_order(inputs: Inputs, values: Labels, sites: Strata) -> tuple[Rows, Rows]:
     """An order that owes nothing to the file's; and in it, each row's first copy."""
     digests = row_digests(inputs)
-    order = np.lexsort((numbers * label_column.MAX_SITES + sites, digests))
+    order = np.lexsort((sites, *values.reshape(len(values), -1).T, digests))
     _, firsts, copies = np.unique(digests[order], return_index=True, return_counts=True)
     is_copy = np.repeat(copies <= MOST_COPIES, copies)
     return order, np.where(is_copy, np.repeat(firsts, copies), np.arange(len(inputs)))

@@ -1,6 +1,5 @@
 """What a column is, in terms that give no single row or person away."""
 
-import math
 from itertools import islice
 
 import numpy as np
@@ -13,6 +12,7 @@ from fedthorn.data.personal import FEWEST
 from fedthorn.data.readers.tables.cells import Cells, Floats
 from fedthorn.data.readers.tables.headers import column_key
 from fedthorn.data.readers.tables.schema import MAX_CATEGORIES, MAX_LENGTH, Column, Kind
+from fedthorn.data.scales import Scale
 from fedthorn.data.tables.people import FEW_VALUES, People
 
 _ENOUGH_TO_JUDGE = 20
@@ -102,7 +102,7 @@ def _scaled(name: str, cells: Cells, people: People, *, is_date: bool) -> Column
         categories = ("",)
     if is_flag:  # where yes and no are read as 1 and 0
         categories = tuple(value for value in categories if value not in _WORD_FOR.values())
-    centre, spread = (0.0, 1.0) if is_flag else _centre_and_spread(ordered)
+    centre, spread = (0.0, 1.0) if is_flag else Scale.of(ordered)
     kind: Kind = "date" if is_date else "number"
     return Column(name, kind, categories, centre, spread, whole, cells.formats(of_dates=is_date))
 
@@ -132,14 +132,3 @@ def _commonest(
     ranked = sorted((n, key) for n, key in pairs if key is not None and len(key) <= MAX_LENGTH)
     told = (key for _, key in ranked if not (judged and personal.is_identifier(key)))
     return tuple(sorted(islice(told, MAX_CATEGORIES)))
-
-
-def _centre_and_spread(ordered: Floats) -> tuple[float, float]:
-    """The mean and deviation once the extremes are pulled in, rounded to a coarse grid."""
-    ordered, least = ordered.clip(-1e100, 1e100), min(FEWEST - 1, (len(ordered) - 1) // 3)
-    for pulled in (max(least, len(ordered) // 100), least):
-        inner = ordered.clip(ordered[pulled], ordered[-1 - pulled])
-        if inner[0] < inner[-1] and (spread := float(inner.std())) > 1e-100:
-            digits = 1 - math.floor(math.log10(spread))
-            return round(float(inner.mean()), digits) + 0.0, round(spread, digits)
-    return float(f"{inner[0]:.2g}"), 0.0

@@ -11,11 +11,15 @@ Held = frozenset[str]
 
 
 class Agreement(NamedTuple):
-    """`unclear` says, by a site's name, why its labels are not among the classes."""
+    """`unclear` says, by a site's name, why its labels are not among the classes.
+
+    `settings` are what else follows from the claims, such as the scale of a number.
+    """
 
     classes: labels.Labels
     unclear: dict[str, str]
     notes: list[str]
+    settings: Mapping[str, object] = {}
 
 
 def agreed_labels(own: Sequence[str], claims: Iterable[Iterable[str]]) -> labels.Labels:

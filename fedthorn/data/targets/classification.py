@@ -2,32 +2,63 @@
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.data import label_checks
 from fedthorn.data.examples import Labels
-from fedthorn.data.targets.target import Target, cross_entropy, is_right
+from fedthorn.data.targets import labels as spelling
+from fedthorn.data.targets.target import Labelled, Scored, Scorer, cross_entropy, is_right
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-
-class Classifier(Protocol):
-    def forward(self, inputs: "Tensor") -> "Tensor": ...
+    from fedthorn.data.readers.tables.files import Table
 
 
-class Classification(Target[Classifier]):
+class Classification(Scored):
+    name = "class"
     has_classes = True
 
-    def loss(self, model: Classifier, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+    def read(self, table: "Table") -> Labelled:
+        from fedthorn.data.readers.tables.cells import UNKNOWN, Cells
+        from fedthorn.data.targets.cells import is_unknown, number_values, with_label
+
+        if len(table.names) > 1:
+            raise label_checks.not_classes(table.where, "several labels to a row", "labels")
+        cells = Cells(table, 0)
+        notes = with_label(table, is_known := ~is_unknown(cells, UNKNOWN)[cells.of_row])
+        cells = Cells(table.without(np.flatnonzero(~is_known)), 0) if notes else cells
+        found = number_values(cells, "labels", spelling.MAX_CLASSES, label_checks.OTHER_TARGETS)
+        return Labelled(*found, is_known, notes)
+
+    def checked(self, where: str, found: Labelled) -> Labelled:
+        """With one class for yes and one for no. No server can have a site tell measurements."""
+        numbered = spelling.Numbered(*found[:3])
+        label_checks.check_not_people(where, numbered.uses())
+        if not where:
+            label_checks.check_not_measured(where, numbered.uses())
+        merged = label_checks.merge_synonyms(where or "This site", numbered)
+        return Labelled(*merged, *found[3:])
+
+    def check_names(self, names: Sequence[str], refusal: Exception) -> None:
+        if len(names) < 2:
+            raise refusal
+
+    def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        from torch.nn import functional
+
+        return functional.cross_entropy(outputs, labels, reduction="none")
+
+    def loss(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return cross_entropy(model.forward(inputs), labels)
 
-    def credit(self, model: Classifier, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+    def credit(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return is_right(model.forward(inputs), labels)
 
-    def likelihood(self, model: Classifier, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+    def likelihood(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return model.forward(inputs).softmax(dim=1).gather(1, labels[:, None])
 
     def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
@@ -59,6 +90,14 @@ class Classification(Target[Classifier]):
 
     def class_numbers(self, labels: Labels) -> Labels:
         return labels
+
+
+class DoubtedClasses(Classification):
+    """What `target=auto` reads: classes, unless the labels may be meant as another target."""
+
+    def checked(self, where: str, found: Labelled) -> Labelled:
+        label_checks.check_classes(where, spelling.Numbered(*found[:3]).uses())
+        return super().checked(where, found)
 
 
 def mean_auc(logits: NDArray[np.float32], labels: NDArray[np.int64]) -> float | None:

@@ -22,6 +22,8 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3}){1,4}")
 _PAIRS = (("no", "yes"), ("false", "true"), ("0", "1"), ("n", "y"), ("f", "t"))
 _TRUTH = {word: bool(truth) for pair in _PAIRS for truth, word in enumerate(pair)}
 _PLAIN_WORDS = {*_PAIRS[0], *_PAIRS[1]}
+# A list of labels in one cell, as JSON or Python writes it.
+LISTED = re.compile(r"\[.*\]|\{.*\}|\(.*,.*\)", re.DOTALL)
 AS_WRITTEN = "If each label is a class of its own, set labels-as-written=true."
 
 

@@ -23,6 +23,8 @@ class LanguageModel(Protocol):
 
 
 class Response(Target[LanguageModel]):
+    name = "response"
+
     def loss(self, model: LanguageModel, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return cross_entropy(*model.token_scores(inputs, labels)[:2])
 

@@ -1,26 +1,145 @@
 """What a model is to answer. Quick to import: it imports torch only to work out a loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.data.examples import Labels
-from fedthorn.errors import InputError
+from fedthorn.config.schema import Config, listed_names
+from fedthorn.data.examples import Labels, Strata
+from fedthorn.data.targets.agreement import Agreement, agreed_labels, agreement
+from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from fedthorn.data.readers.tables.files import Table
 
 # What a target needs of a model. Most need only its `forward`.
 Model = TypeVar("Model")
 
 
-class Target(ABC, Generic[Model]):
-    """The meaning of a model's outputs and of an example's label, whatever the inputs are."""
+class Scorer(Protocol):
+    def forward(self, inputs: "Tensor") -> "Tensor": ...
 
-    has_classes = False
+
+class Labelled(NamedTuple):
+    """The labels that a file holds.
+
+    Attributes:
+        values: One for each row that `is_known`.
+        names: What each of the model's outputs stands for, tidied, and its `spellings` in the data.
+    """
+
+    values: Labels
+    names: tuple[str, ...]
+    spellings: tuple[str, ...]
+    is_known: NDArray[np.bool_]
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Target(ABC, Generic[Model]):
+    """The meaning of a model's outputs and of an example's label, whatever the inputs are.
+
+    Its defaults suit labels that are positions in a list of names.
+
+    Attributes:
+        name: As the key `target` gives it.
+        headline: The one of its `metrics` that says how good a model is. Higher is better.
+    """
+
+    label_column: str = "label"
+
+    name: ClassVar[str]
+    headline: ClassVar[str] = "accuracy"
+    has_classes: ClassVar[bool] = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The columns that hold the labels. One name may hold a comma."""
+        names = listed_names(self.label_column)
+        return names if len(names) == 1 else (self.label_column,)
+
+    @property
+    def named(self) -> dict[str, str]:
+        """The same, as `read_table` takes them."""
+        return {"label-column" + " " * at: name for at, name in enumerate(self.columns)}
+
+    def read(self, table: "Table") -> Labelled:
+        """From a table of its `columns` alone."""
+        raise InputError(f"The target {self.name} has no labels to read.")
+
+    def read_every(self, table: "Table") -> Labelled:
+        """For texts and images, where no row may lack its label."""
+        if not (found := self.read(table)).is_known.all():
+            place = table.place(int(found.is_known.argmin()))
+            raise InputError(f"{table.where}, {place} has no label. Fill it in, or remove the row.")
+        return found
+
+    def checked(self, where: str, found: Labelled) -> Labelled:
+        """Refuse what is hardly meant as this target, such as names. A site gives no `where`."""
+        return found
+
+    def is_evident(self, labels: Labels) -> bool:
+        """Whether `target=auto` may take labels that are no classes for this target."""
+        return False
+
+    def settings_for(self, where: str, labels: Labels) -> dict[str, object]:
+        """What it derives from a dataset's labels, for `under` to read back."""
+        return {}
+
+    def under(self, config: Config) -> Self:
+        return self
+
+    def told(self, found: Labelled) -> tuple[str, ...]:
+        """What a deployed site says of its labels. It gives no row away."""
+        return found.spellings
+
+    def shown(self, told: Sequence[str]) -> str:
+        """The same, for the site's operator."""
+        return f"the labels: {', '.join(map(printable, told))}"
+
+    def agree(
+        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+    ) -> Agreement:
+        """From the server's `own` names and what each site `told`, of which a few may be lies."""
+        if config.labels_as_written:
+            return Agreement(agreed_labels(own, claims.values()), {}, [])
+        return agreement(own, claims)
+
+    def check_names(self, names: Sequence[str], refusal: Exception) -> None:
+        """Raise the `refusal` if a model cannot be trained with so few outputs."""
+        if not names:
+            raise refusal
+
+    def renumbered(
+        self, labels: Labels, places: NDArray[np.int64], count: int, *, at_site: bool = False
+    ) -> tuple[Labels, NDArray[np.bool_]]:
+        """The labels under the run's `count` names, and which rows can still be used.
+
+        `places` has the position of each of the labels' own names among those, or -1.
+        """
+        return places[labels], places[labels] >= 0
+
+    def encode(self, labels: Labels) -> Labels:
+        """From the labels as they were read to the units of the model's outputs."""
+        return labels
+
+    def in_units(self, outputs: "Tensor") -> "Tensor":
+        """From those units to the user's."""
+        return outputs
+
+    def counts(self, labels: Labels, outputs: int) -> list[int]:
+        """How many examples have each name, if that means anything."""
+        return list(np.bincount(labels, minlength=outputs).tolist())
+
+    def trial_labels(self, outputs: int) -> Labels:
+        """Two to try a model on."""
+        return np.array([0, outputs - 1])
 
     @abstractmethod
     def loss(self, model: Model, inputs: "Tensor", labels: "Tensor") -> "Tensor":
@@ -47,7 +166,7 @@ class Target(ABC, Generic[Model]):
 
     def probabilities(self, outputs: Any, names: Sequence[str]) -> dict[str, list[Any]]:
         """The further columns that `--probabilities` asks for."""
-        raise InputError("Only a model of classes gives probabilities.")
+        raise InputError("Only a model of classes or of labels gives probabilities.")
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str
@@ -55,7 +174,7 @@ class Target(ABC, Generic[Model]):
         """Its own figures on a test set. Without an `accuracy` here, that is the mean `credit`."""
         return {}
 
-    def strata(self, labels: Labels) -> Labels:
+    def strata(self, labels: Labels) -> Strata:
         """A number from 0 for each example. Every split holds these in proportion."""
         return labels
 
@@ -75,6 +194,20 @@ class Target(ABC, Generic[Model]):
         """Stop what is defined only for classes, such as the partition `sole-class`."""
         if not self.has_classes:
             raise InputError(refusal)
+
+
+class Scored(Target[Scorer]):
+    """A target whose loss follows from a row of outputs for each input."""
+
+    @abstractmethod
+    def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        """For each example."""
+
+    def loss(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+        return self.loss_of(model.forward(inputs), labels).mean()
+
+    def likelihood(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+        return (-self.loss_of(model.forward(inputs), labels)).exp()
 
 
 def cross_entropy(logits: "Tensor", labels: "Tensor") -> "Tensor":

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config.schema import Config
+from fedthorn.config.schema import Config, listed_names
 from fedthorn.config.site import Site
 from fedthorn.config.specs import is_plugin
 from fedthorn.data.cache import files_in, versions
@@ -146,7 +146,7 @@ class TableInputSpace(InputSpace):
         if self.config.dataset == _AT_SITES:
             return TableData(_schema(self.config))
         raw, schema = _loaded(self.config)
-        return TableData(schema, raw.inputs, raw.labels)
+        return TableData(schema, raw.inputs, self.task.target.encode(raw.labels))
 
     def vectors(self, inputs: NDArray[Any]) -> NDArray[np.float32]:
         return _schema(self.config).vectors(inputs)
@@ -224,7 +224,7 @@ class Tables(Task):
             return False
         if config.table_schema or text in map(column_key, config.dropped_columns()):
             return True
-        return not _has_text(path, config.label_column, config.encoding, *versions([path]))
+        return not _has_text(path, listed_names(config.label_column), config.encoding, *versions([path]))
 
     @classmethod
     def model_name(cls, name: str, dataset: str) -> str | None:
@@ -251,8 +251,8 @@ def _as_sample(values: Mapping[str, str]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=8)
-def _has_text(path: Path, label_column: str, encoding: str, version: str) -> bool:
-    return "text" in map(column_key, column_names(path, ("text", label_column), encoding))
+def _has_text(path: Path, labels: tuple[str, ...], encoding: str, version: str) -> bool:
+    return "text" in map(column_key, column_names(path, ("text", *labels), encoding))
 
 
 def _loaded(config: Config) -> tuple[RawData, Schema]:

@@ -16,6 +16,7 @@ from fedthorn.data.cache import files_in
 from fedthorn.data.examples import PADDING, RawData, Shape
 from fedthorn.data.partitions import site_column
 from fedthorn.data.readers.text import datasets
+from fedthorn.data.targets.catalog import target_of
 from fedthorn.errors import InputError
 from fedthorn.tasks.task import InputSpace, ModelBuilder, ModelSaver, Reader, Stamp, Task
 from fedthorn.tasks.text import pretrained
@@ -53,7 +54,8 @@ def with_named_sites(config: Config, raw: RawData) -> RawData:
 
     written = [raw.sites.names[number] for number in raw.sites.numbers]
     cells = Cells(table_of(config.dataset, {site_column(config.partition): written}), 0)
-    sites = sites_in(cells, raw.labels, raw.classes, as_written=config.labels_as_written)
+    as_written = config.labels_as_written or not target_of(config).has_classes
+    sites = sites_in(cells, raw.labels, raw.classes, as_written=as_written)
     return replace(raw, sites=sites)
 
 

@@ -1,0 +1,136 @@
+"""Several labels at once as the target. The model gives each a score, which is a yes above 0."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.schema import Config, listed_names
+from fedthorn.data import label_checks, personal
+from fedthorn.data.examples import Labels, Strata
+from fedthorn.data.targets import labels as spelling
+from fedthorn.data.targets.agreement import Agreement, agreed_labels
+from fedthorn.data.targets.precision import average_precision
+from fedthorn.data.targets.target import Labelled, Scored, Scorer
+from fedthorn.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedthorn.data.readers.tables.files import Table
+
+
+@dataclass(frozen=True)
+class MultiLabel(Scored):
+    """A row of labels holds 1 or 0 for each. Only a site that lacks a label's column has NaN."""
+
+    name = "labels"
+    headline = "average_precision"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return listed_names(self.label_column) or ("",)
+
+    def read(self, table: "Table") -> Labelled:
+        from fedthorn.data.targets import label_sets
+
+        return label_sets.read(table)
+
+    def checked(self, where: str, found: Labelled) -> Labelled:
+        uses = dict(zip(found.names, found.values.sum(axis=0).astype(int).tolist(), strict=True))
+        are_words = len(self.columns) == 1 and bool(uses)
+        if are_words and (any(map(personal.is_identifier, uses)) or label_checks.are_names(uses)):
+            raise label_checks.not_classes(where, label_checks.PEOPLE)
+        return found
+
+    def settings_for(self, where: str, labels: Labels) -> dict[str, object]:
+        if not np.ptp(labels, axis=0).any():
+            raise InputError(f"{where} has the same labels in every row. Is label-column right?")
+        return {}
+
+    def told(self, found: Labelled) -> tuple[str, ...]:
+        """A column's name is nobody's secret, and a word that few rows hold may be."""
+        is_told = (found.values.sum(axis=0) >= personal.FEWEST) | (len(self.columns) > 1)
+        return tuple(compress(found.spellings, is_told))
+
+    def agree(
+        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+    ) -> Agreement:
+        held = {site: set(map(spelling.tidy, claim)) for site, claim in sorted(claims.items())}
+        notes = []
+        for site, claim in held.items():
+            others = set(own).union(*(theirs for name, theirs in held.items() if name != site))
+            if others and (alone := spelling.in_order(claim - others)):
+                notes.append(f"Only site {site} has the labels: {printable(', '.join(alone))}.")
+        return Agreement(agreed_labels(own, claims.values()), {}, notes)
+
+    def renumbered(
+        self, labels: Labels, places: NDArray[np.int64], count: int, *, at_site: bool = False
+    ) -> tuple[Labels, NDArray[np.bool_]]:
+        """A word that a site never uses is a no. Of a column that it lacks, it knows nothing."""
+        absent = np.nan if at_site and len(self.columns) > 1 else 0
+        moved = np.full((len(labels), count), absent, np.float32)
+        moved[:, places[places >= 0]] = labels[:, places >= 0]
+        return moved, np.ones(len(labels), bool)
+
+    def counts(self, labels: Labels, outputs: int) -> list[int]:
+        return list((labels == 1).sum(axis=0).tolist())
+
+    def trial_labels(self, outputs: int) -> Labels:
+        return np.eye(2, outputs, dtype=np.float32)
+
+    def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        """Summed over the labels, so that each is learned as fast however many there are."""
+        from torch.nn import functional
+
+        return functional.binary_cross_entropy_with_logits(
+            outputs.float(), labels.nan_to_num(), (~labels.isnan()).float(), reduction="none"
+        ).sum(dim=1)
+
+    def credit(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+        outputs = model.forward(inputs)
+        right = ((outputs > 0) == labels).sum(dim=1) / (~labels.isnan()).sum(dim=1).clamp(min=1)
+        return right.where(outputs.isfinite().all(dim=1), float("nan"))
+
+    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+        """The confidence is that of the least sure label, be it given or withheld."""
+        return {
+            "label": ["|".join(compress(names, row)) for row in (outputs > 0).tolist()],
+            "confidence": outputs.abs().amin(dim=1).sigmoid().tolist(),
+        }
+
+    def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+        columns = (f"probability_{name}" for name in names)
+        return dict(zip(columns, outputs.sigmoid().T.tolist(), strict=True))
+
+    def metrics(
+        self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str
+    ) -> dict[str, Any]:
+        """Means over the labels that the test set has. A blind guess gets the baseline."""
+        scores, known = outputs(), ~np.isnan(labels)
+        pairs = [(s[k], own[k] == 1) for s, own, k in zip(scores.T, labels.T, known.T, strict=True)]
+        precisions = [average_precision(*pair) for pair in pairs]
+        present = [(score > 0, truth) for score, truth in pairs if truth.any()]
+        if not present:
+            return {"accuracy": None}
+        return {
+            "accuracy": None,
+            "average_precision": fmean(own for own in precisions if own is not None),
+            "average_precisions": precisions,
+            "f1": fmean(2 * (said & t).sum() / (said.sum() + t.sum()) for said, t in present),
+            "baseline_average_precision": fmean(truth.mean() for _, truth in present),
+        }
+
+    def strata(self, labels: Labels) -> Strata:
+        """Each row's rarest label, counted from 1, or 0 if it has none."""
+        has = labels == 1
+        by_rarity = np.argsort(has.sum(axis=0), kind="stable")
+        ranked = np.column_stack([has[:, by_rarity], np.ones(len(has), bool)])
+        return np.append(by_rarity + 1, 0)[ranked.argmax(axis=1)]
+
+    def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:
+        return np.asarray(labels[:, aim] == 0)

@@ -1,0 +1,158 @@
+"""A number as the target. The model gives it in spreads from its centre."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedthorn.config.schema import Config
+from fedthorn.data.examples import Labels, Strata
+from fedthorn.data.personal import FEWEST
+from fedthorn.data.scales import Scale
+from fedthorn.data.targets.agreement import Agreement
+from fedthorn.data.targets.labels import MAX_CLASSES
+from fedthorn.data.targets.target import Labelled, Scored, Scorer
+from fedthorn.errors import InputError, UnusableDataError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedthorn.data.readers.tables.files import Table
+
+NAMES = ("value",)
+# The squared error grows only in proportion beyond so many spreads, so no one row wrecks a step.
+_SQUARED_UP_TO = 3.0
+# An answer within so many spreads counts as right.
+_NEAR = 0.5
+_FARTHEST = 1e9
+_STRATA, _ROWS_OF_A_STRATUM = 10, 20
+
+
+@dataclass(frozen=True)
+class Number(Scored):
+    scale: Scale = Scale(0.0, 1.0)  # noqa: RUF009
+
+    name = "number"
+    headline = "r2"
+
+    def under(self, config: Config) -> Self:
+        scale = _scale_in(config.target_scale)
+        if config.target_scale and not (scale and scale.spread):
+            raise InputError("Write target-scale as the centre and a spread above 0, as in 5.2,3.")
+        return replace(self, scale=scale or self.scale)
+
+    def read(self, table: "Table") -> Labelled:
+        from fedthorn.data.readers.tables.cells import Cells
+        from fedthorn.data.targets.cells import with_label
+
+        if len(table.names) > 1:
+            raise InputError(f"{table.where} has {len(table.names)} labels to a row, not a number.")
+        cells = Cells(table, 0)
+        if (words := cells.is_word(cells.numbers)).any():
+            raise cells.refusal(words, "which is no number. Correct it, or leave the cell blank")
+        is_known = ~np.isnan(values := cells.numbers[cells.of_row])
+        return Labelled(values[is_known], NAMES, NAMES, is_known, with_label(table, is_known))
+
+    def is_evident(self, labels: Labels) -> bool:
+        """Whole numbers may be codes, and so may fractions that come again and again."""
+        values, rows = np.unique(labels, return_counts=True)
+        are_many = len(values) > MAX_CLASSES or 2 * rows[rows < FEWEST].sum() > len(labels)
+        return bool(are_many and 2 * np.count_nonzero(values % 1) > len(values))
+
+    def settings_for(self, where: str, labels: Labels) -> dict[str, object]:
+        if not (scale := Scale.of(np.sort(labels))).spread:
+            raise InputError(f"{where} has one number in nearly every row. Is label-column right?")
+        return {"target-scale": _written(scale)}
+
+    def told(self, found: Labelled) -> tuple[str, ...]:
+        if len(found.values) < FEWEST:
+            raise UnusableDataError(f"this site has under {FEWEST} rows with a number")
+        return (_written(Scale.of(np.sort(found.values))),)
+
+    def shown(self, told: Sequence[str]) -> str:
+        return f"numbers whose centre and spread are {told[0].replace(',', ' and ')}"
+
+    def agree(
+        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+    ) -> Agreement:
+        """The run's own scale if it has one, and else the middle one of the sites'."""
+        told = {site: _scale_in(",".join(claim)) for site, claim in sorted(claims.items())}
+        scales = {site: scale for site, scale in told.items() if scale}
+        if not (scales or config.target_scale):
+            return Agreement((), {}, [])
+        agreed = self.scale if config.target_scale else Scale.agreed([*scales.values()])
+        notes = [
+            f"Site {site} is far from the others, as if it measured in another unit, in the target."
+            for site, scale in scales.items()
+            if scale.is_far_from(agreed)
+        ]
+        return Agreement(NAMES, {}, notes, {"target-scale": _written(agreed)})
+
+    def renumbered(
+        self, labels: Labels, places: NDArray[np.int64], count: int, *, at_site: bool = False
+    ) -> tuple[Labels, NDArray[np.bool_]]:
+        return labels, np.ones(len(labels), bool)
+
+    def counts(self, labels: Labels, outputs: int) -> list[int]:
+        return []
+
+    def encode(self, labels: Labels) -> Labels:
+        with np.errstate(over="ignore"):
+            scaled = (labels - self.scale.centre) / self.scale.spread
+        return np.asarray(scaled.clip(-_FARTHEST, _FARTHEST), np.float32)
+
+    def trial_labels(self, outputs: int) -> Labels:
+        return np.array([-1, 1], np.float32)
+
+    def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
+        from torch.nn import functional
+
+        return functional.huber_loss(outputs[:, 0].float(), labels, "none", delta=_SQUARED_UP_TO)
+
+    def credit(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+        errors = (model.forward(inputs)[:, 0] - labels).abs()
+        return (errors <= _NEAR).float().where(errors.isfinite(), float("nan"))
+
+    def in_units(self, outputs: "Tensor") -> "Tensor":
+        return outputs.double() * self.scale.spread + self.scale.centre
+
+    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+        return {"value": self.in_units(outputs)[:, 0].tolist()}
+
+    def metrics(
+        self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str
+    ) -> dict[str, Any]:
+        """`baseline_mae` is that of always answering the test set's median."""
+        wanted = labels.astype(np.float64)
+        errors, variance = outputs()[:, 0] - wanted, wanted.var() * (np.ptp(wanted) > 0)
+        return {
+            "accuracy": None,
+            "mae": float(np.abs(errors).mean() * self.scale.spread),
+            "r2": float(1 - np.square(errors).mean() / variance) if variance else None,
+            "baseline_mae": float(np.abs(wanted - np.median(wanted)).mean() * self.scale.spread),
+        }
+
+    def strata(self, labels: Labels) -> Strata:
+        """Up to ten ranges with as many rows each."""
+        ordered, count = np.sort(labels), np.clip(len(labels) // _ROWS_OF_A_STRATUM, 1, _STRATA)
+        cuts = ordered[len(labels) * np.arange(1, count) // count]
+        return np.searchsorted(np.unique(cuts), labels)
+
+    def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:
+        return np.asarray(labels < 0)
+
+    def backdoor_labels(self, count: int, aim: int) -> Labels:
+        return np.full(count, 2, np.float32)
+
+
+def _written(scale: Scale) -> str:
+    return f"{scale.centre:.15g},{scale.spread:.15g}"
+
+
+def _scale_in(text: str) -> Scale | None:
+    with suppress(TypeError, ValueError):
+        return scale if (scale := Scale(*map(float, text.split(",")))).is_sound else None
+    return None

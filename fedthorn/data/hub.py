@@ -118,6 +118,14 @@ def name_classes(settings: Any, classes: Sequence[str]) -> None:
     settings.label2id = {name: number for number, name in enumerate(classes)}
 
 
+def with_names(feature: Any, cells: list[Any]) -> list[Any]:
+    """A column of a dataset, with names for the numbers of its classes, also within lists."""
+    if hasattr(feature, "feature"):
+        return [cell and with_names(feature.feature, cell) for cell in cells]
+    names = getattr(feature, "names", None)
+    return list(map(dict(enumerate(names)).get, cells)) if names else cells
+
+
 def suited_learning_rate(width: int) -> float:
     """AdamW's for a transformer: 5e-5 at BERT-base's width, and higher for narrower models."""
     return float(f"{min(5e-5 * 768 / width, 1e-3):.2g}")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedthorn.config.schema import Config
+from fedthorn.config.site import Site
 from fedthorn.data import personal
 from fedthorn.data.examples import RawData
 from fedthorn.data.targets import labels
@@ -51,16 +52,16 @@ def not_classes(where: str, what: str, target: str = "") -> InputError:
     )
 
 
-def _labels_of(raw: RawData) -> labels.Numbered:
-    return labels.Numbered(raw.labels, raw.classes, raw.spellings)
-
-
-def told_by_site(raw: RawData) -> labels.Labels:
-    """The labels that a site may name: those that are classes, and that enough rows hold."""
-    check_classes("", uses := _labels_of(raw).uses())
-    if are_names(uses):
+def told_by_site(site: Site, target: Target[Any], found: Labelled) -> labels.Labels:
+    """What a site may say of its labels, once they are checked."""
+    if site.labels_as_written:
+        return target.told(found)
+    target.checked("", found)
+    if not target.has_classes:
+        return target.told(found)
+    if are_names(uses := labels.Numbered(*found[:3]).uses()):
         raise not_classes("", PEOPLE)
-    written = zip(raw.spellings, uses.values(), strict=True)
+    written = zip(found.spellings, uses.values(), strict=True)
     return tuple(label for label, rows in written if rows >= personal.FEWEST)
 
 

@@ -1,5 +1,6 @@
 """The cells that hold labels, as a table of their own. This module imports Arrow."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,27 @@ def label_table(where: str, array: NDArray[Any], names: Sequence[str] = ()) -> T
     columns = array.reshape(len(array), -1).T
     names = names or (["labels"] if len(columns) == 1 else [*map(str, range(len(columns)))])
     return table_of(where, dict(zip(names, columns, strict=True)))
+
+
+class _Gathered(Table):
+    """Its rows may come from several files, so each place is given in full."""
+
+    def place(self, row: int) -> str:
+        return str(self.places[row])
+
+
+def table_of_rows(
+    where: str, names: Sequence[str], rows: Sequence[Sequence[Any]], separator: str
+) -> Table:
+    places, *columns = zip(*rows, strict=True)
+    cells = ([_listed(cell) for cell in column] for column in columns)
+    table = table_of(where, dict(zip(names, cells, strict=True)))
+    full = np.array(places, object)
+    return _Gathered(where, table.names, table.columns, full, separator=separator)
+
+
+def _listed(cell: object) -> object:
+    return json.dumps(cell, default=str) if isinstance(cell, list) else cell
 
 
 def only_columns(table: Table, positions: slice) -> Table:

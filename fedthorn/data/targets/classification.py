@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedthorn.data import label_checks
 from fedthorn.data.examples import Labels
+from fedthorn.data.readers.text.rows import filled
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.target import Labelled, Scored, Scorer, cross_entropy, is_right
 
@@ -33,6 +34,13 @@ class Classification(Scored):
         cells = Cells(table.without(np.flatnonzero(~is_known)), 0) if notes else cells
         found = number_values(cells, "labels", spelling.MAX_CLASSES, label_checks.OTHER_TARGETS)
         return Labelled(*found, is_known, notes)
+
+    def read_rows(self, where: str, rows: Sequence[Sequence[Any]], separator: str = "") -> Labelled:
+        """Beside a text or an image, any word may be a class, even NA."""
+        written = [filled(label, "label", f"{where}, {place}") for place, label in rows]
+        spelling.check_unambiguous(where, written)
+        found = spelling.number([*map(spelling.tidy, written)], written)
+        return Labelled(*found, np.ones(len(rows), bool))
 
     def checked(self, where: str, found: Labelled) -> Labelled:
         """With one class for yes and one for no. No server can have a site tell measurements."""

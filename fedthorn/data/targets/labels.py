@@ -62,6 +62,11 @@ def tidy(label: object) -> str:
     return text
 
 
+def sort_key(cells: Iterable[object]) -> str:
+    """For a row's cells of labels, of any target. For one class, it is the tidy label."""
+    return "\n".join(map(tidy, cells))
+
+
 def as_written(classes: Sequence[str], written: Iterable[str] | Mapping[str, int]) -> Labels:
     """Each class in its commonest spelling, so that predictions compare equal to users' labels."""
     uses = Counter[str]()

@@ -73,11 +73,17 @@ class Target(ABC, Generic[Model]):
         """From a table of its `columns` alone."""
         raise InputError(f"The target {self.name} has no labels to read.")
 
-    def read_every(self, table: "Table") -> Labelled:
-        """For texts and images, where no row may lack its label."""
+    def read_rows(self, where: str, rows: Sequence[Sequence[Any]], separator: str = "") -> Labelled:
+        """For texts and images, where none may lack its label. A row is its place and its cells.
+
+        The `separator` of their file hints at what 1.234 means.
+        """
+        from fedthorn.data.targets.cells import table_of_rows
+
+        table = table_of_rows(where, self.columns, rows, separator)
         if not (found := self.read(table)).is_known.all():
             place = table.place(int(found.is_known.argmin()))
-            raise InputError(f"{table.where}, {place} has no label. Fill it in, or remove the row.")
+            raise InputError(f"{where}, {place} has no label. Fill it in, or remove the row.")
         return found
 
     def checked(self, where: str, found: Labelled) -> Labelled:

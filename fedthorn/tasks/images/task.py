@@ -5,7 +5,6 @@ import inspect
 import io
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -27,7 +26,7 @@ from fedthorn.data.readers.images import folders, packed, standalone, standard
 from fedthorn.data.readers.images.listing import Listing
 from fedthorn.data.readers.images.new_images import new_inputs
 from fedthorn.data.readers.images.pixels import Range
-from fedthorn.data.targets import labels
+from fedthorn.data.targets.catalog import target_of
 from fedthorn.errors import InputError, UnusableDataError
 from fedthorn.tasks.images.pretrained import (
     SIZE_ADVICE,
@@ -90,7 +89,7 @@ class ImageReader(Reader):
             return standard.load(config.dataset, Path(config.data_dir))
         scale = Range.parse(config.image_range)
         raw = _own_images(_listing(config), config.image_size, config.image_channels, scale)
-        return label_checks.as_classes(config, raw)
+        return label_checks.checked(config, self.task.target, raw)
 
     def class_names(self) -> tuple[str, ...]:
         if self.config.dataset in _DATASETS:
@@ -139,8 +138,8 @@ class ImageSiteAgreement(SiteAgreement):
     def labels(self, site: Site) -> tuple[str, ...]:
         (listing := _site_listing(site)).group_ids(site.group_column)  # or it would fail in a round
         if not site.labels_as_written:
-            label_checks.check_classes("", Counter(map(labels.tidy, listing.labels)))
-        return listing.spellings
+            target_of(site).checked("", listing.found)
+        return target_of(site).told(listing.found)
 
     def facts(self, site: Site, dropped: Sequence[str]) -> Mapping[str, str]:
         own = folders.suited_range(_site_listing(site))
@@ -324,13 +323,13 @@ def _scale(config: Config) -> Range | None:
 
 def _listing(config: Config, read: Callable[..., Listing] | None = None) -> Listing:
     by_site = isinstance(make_partition(config.partition), ByFolder)
-    place = config.dataset, config.data_dir, config.label_column, config.encoding
+    place = config.dataset, config.data_dir, target_of(config), config.encoding
     return (read or _shared_listing)(*place, by_site=by_site)
 
 
 def _site_listing(site: Site) -> Listing:
     place = str(Path(site.data).absolute())
-    return folders.listing_of(place, site.data_dir, site.label_column, site.encoding, partial=True)
+    return folders.listing_of(place, site.data_dir, target_of(site), site.encoding, partial=True)
 
 
 def _save_for_hub(config: Config, learner: "Learner", folder: Path, classes: Sequence[str]) -> None:

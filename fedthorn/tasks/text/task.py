@@ -15,6 +15,7 @@ from fedthorn.data.examples import PADDING, Examples, NewInputs, RawData, Shape
 from fedthorn.data.partitions import site_column
 from fedthorn.data.readers.text import datasets
 from fedthorn.data.readers.text.new_texts import new_texts
+from fedthorn.data.targets.catalog import target_of
 from fedthorn.errors import InputError
 from fedthorn.tasks.task import SiteAgreement
 from fedthorn.tasks.text import pretrained, standalone
@@ -46,7 +47,7 @@ print(classify(["A fine film."], truncation=True))
 class TextReader(TokenReader):
     def load(self) -> RawData:
         config = self.config
-        columns = config.text_column, config.label_column
+        columns = config.text_column, target_of(config)
         raw = datasets.load_labelled(
             config.dataset,
             Path(config.data_dir),
@@ -54,7 +55,7 @@ class TextReader(TokenReader):
             config.encoding,
             site_column(config.partition),
         )
-        return label_checks.as_classes(config, with_named_sites(config, raw))
+        return label_checks.checked(config, self.task.target, with_named_sites(config, raw))
 
     def load_site(self, site: Site, shape: Shape) -> RawData:
         return _of_site(site)
@@ -75,7 +76,7 @@ class TextReader(TokenReader):
 class TextSiteAgreement(SiteAgreement):
     def labels(self, site: Site) -> tuple[str, ...]:
         (raw := _of_site(site)).group_ids(site.group_column)  # or it would fail in a round
-        return raw.spellings if site.labels_as_written else label_checks.told_by_site(raw)
+        return label_checks.told_by_site(site, target_of(site), label_checks.labelled(raw))
 
     def notes(self, site: Site) -> Sequence[str]:
         return label_checks.untold_note(len(_of_site(site).classes) - len(self.labels(site)))
@@ -157,4 +158,4 @@ class Text(TokenTask):
 
 
 def _of_site(site: Site) -> RawData:
-    return datasets.load_part(Path(site.data), site.text_column, site.label_column, site.encoding)
+    return datasets.load_part(Path(site.data), site.text_column, target_of(site), site.encoding)

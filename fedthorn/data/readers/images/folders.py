@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from fedthorn.data.readers.images.listing import Listing
 from fedthorn.data.readers.images.metadata import list_described
 from fedthorn.data.readers.images.pixels import Range
 from fedthorn.data.targets import labels
-from fedthorn.errors import InputError
+from fedthorn.data.targets.target import Target
+from fedthorn.errors import InputError, printable
 
 # Each process holds the list of them.
 MAX_IMAGES = 2_000_000
@@ -27,7 +29,7 @@ _THREADED_BYTES = 16 << 10
 def listing_of(
     dataset: str,
     data_dir: str,
-    label_column: str,
+    target: Target[Any],
     encoding: str,
     *,
     partial: bool = False,
@@ -35,13 +37,16 @@ def listing_of(
 ) -> Listing:
     """A folder that is read `by_site` holds one for each site."""
     if dataset.startswith("hf:") or packed.is_packed(Path(dataset)):
-        listing = packed.list_rows(dataset, data_dir, label_column)
-    elif by_site:
-        listing = list_sites(Path(dataset))
+        listing = packed.list_rows(dataset, data_dir, target)
+    elif not by_site and (described := list_described(Path(dataset), target, encoding)):
+        listing = described
     else:
-        root = Path(dataset)
-        listing = list_described(root, label_column, encoding) or list_images(root, partial=partial)
-    images, classes = len(listing.labels), len(listing.classes)
+        target.require_classes(
+            f"The names of folders are classes. For target={target.name}, give {dataset} a "
+            f"metadata.csv with the columns file_name, {printable(', '.join(target.columns))}."
+        )
+        listing = list_sites(Path(dataset)) if by_site else list_images(Path(dataset), partial=partial)
+    images, classes = len(listing.labels), len(listing.found.names)
     if classes > labels.MAX_CLASSES or images > MAX_IMAGES:
         raise InputError(
             f"The data has {images:,} images in {classes:,} classes. The limits are "
@@ -76,7 +81,7 @@ def load(listing: Listing, size: int, channels: int, scale: Range) -> RawData:
         lambda row: pixels.decode(listing.file(row), size, channels, scale),
         in_threads=pixels.file_size(listing.file(0)) > _THREADED_BYTES,
     )
-    numbered, classes, spellings = labels.number(listing.labels, listing.written)
+    numbered, classes, spellings, _, notes = listing.found
     inputs = on_demand((len(numbered), *shape), np.uint8, decoded.read)
     return RawData(
         inputs,
@@ -84,8 +89,9 @@ def load(listing: Listing, size: int, channels: int, scale: Range) -> RawData:
         classes,
         listing.test_rows,
         sites=listing.sites,
+        notes=tuple(notes),
         spellings=spellings,
         group_ids=listing.group_ids,
         embed=embed_images,
-        version=key_of([decoded.path.name, *listing.labels]),
+        version=key_of([decoded.path.name, *listing.labels, *classes]),
     )

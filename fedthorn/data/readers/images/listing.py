@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from fedthorn.data.cache import key_of, versions
 from fedthorn.data.examples import FindGroupIds, Sites, no_group_ids
 from fedthorn.data.readers.images.pixels import File
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.target import Labelled
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +19,8 @@ class Listing:
     """The rows of the data's own test split, if any, come last.
 
     Attributes:
+        labels: Each row's `sort_key`, which for a class is its tidy label.
+        read: The labels as a target has read them from a table.
         file: A row's image.
         origins: The files from which all this is read.
         written: The labels as the data writes them.
@@ -30,14 +35,13 @@ class Listing:
     selection: Sequence[object] = ()
     group_ids: FindGroupIds = no_group_ids
     sites: Sites | None = None
+    read: Labelled | None = None
 
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return labels.in_order(self.labels)
-
-    @property
-    def spellings(self) -> tuple[str, ...]:
-        return labels.as_written(self.classes, self.written)
+    @cached_property
+    def found(self) -> Labelled:
+        if self.read:
+            return self.read
+        return Labelled(*labels.number(self.labels, self.written), np.ones(len(self.labels), bool))
 
     @property
     def files(self) -> Iterable[File]:

@@ -15,6 +15,7 @@ from fedthorn.data.readers.images.listing import Listing
 from fedthorn.data.readers.images.pixels import File, Packed
 from fedthorn.data.readers.tables.headers import column_key
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.target import Target
 from fedthorn.errors import InputError, printable
 
 _ROWS_AT_ONCE = 64
@@ -43,25 +44,27 @@ def holds_images(dataset: str, data_dir: str, text_column: str) -> bool:
     return bool(images) and column_key(text_column) not in map(column_key, names)
 
 
-def list_rows(dataset: str, data_dir: str, label_column: str) -> Listing:
+def list_rows(dataset: str, data_dir: str, target: Target[Any]) -> Listing:
     where, splits = dataset.removeprefix("hf:"), hub.splits(dataset, data_dir)
     by_role = {role_of(name): name for name in reversed(splits)}
     if not (train := by_role.get("train") if len(splits) > 1 else next(iter(splits))):
         raise InputError(f"The dataset {where} has no train split, only: {', '.join(splits)}.")
     image = _image_column(where, splits[train].data.schema)
-    label = _label_column(where, splits[train].features, label_column, image)
-    parts = {train: _labelled(where, train, splits[train], label)}
+    features = splits[train].features
+    named = [_label_column(where, features, column, image) for column in target.columns]
+    parts = {train: _labelled(splits[train], named)}
     if not parts[train]:
         raise InputError(f"The {train} split of {where} has no labelled image.")
     for name in (by_role.get(role) for role in SPLITS):
-        if len(parts) == 1 and name and name != train and label in splits[name].features:
-            parts |= {name: rows} if (rows := _labelled(where, name, splits[name], label)) else {}
-    written = [list({name for _, name in rows}) for rows in parts.values()]
-    labels.check_unambiguous(where, chain(*written))
+        if len(parts) == 1 and name and name != train and {*named} <= splits[name].features.keys():
+            parts |= {name: rows} if (rows := _labelled(splits[name], named)) else {}
+    placed = [(f"{name} row {row + 1}", *own) for name in parts for row, own in parts[name]]
+    found, keys = target.read_rows(where, placed), [labels.sort_key(own[1:]) for own in placed]
+    written = [str(own[1]) for own in placed]
     # A ClassLabel's names are distinct on purpose. Labels typed in a table may just be untidy.
-    is_listed = hasattr(splits[train].features[label], "names")
-    spell = spelling(written) if is_listed else labels.tidy
-    spelled = {name: spell(name) for name in chain(*written)}
+    if is_listed := target.has_classes and hasattr(features[named[0]], "names"):
+        spell = spelling([list({own[0] for _, own in rows}) for rows in parts.values()])
+        keys = list(map({name: spell(name) for name in set(written)}.__getitem__, written))
     names, rows = list(parts), list(chain(*parts.values()))
     ends = list(accumulate(map(len, parts.values())))
     columns = [splits[name].data.column(image) for name in names]
@@ -74,20 +77,20 @@ def list_rows(dataset: str, data_dir: str, label_column: str) -> Listing:
         from fedthorn.data.readers.group_column import group_ids_of, hub_ids
 
         ids = hub_ids(
-            where, {n: splits[n] for n in names}, {"label": label, "image": image}, setting
+            where, {n: splits[n] for n in names}, {name: name for name in (*named, image)}, setting
         )
-        places = (f"{name} row {row + 1}" for name in names for row, _ in parts[name])
-        return group_ids_of(where, (ids.get(place, {}) for place in places), setting)
+        return group_ids_of(where, (ids.get(place, {}) for place, *_ in placed), setting)
 
     stores = [Path(store["filename"]) for name in names for store in splits[name].cache_files]
     return Listing(
-        [spelled[name] for _, name in rows],
+        keys,
         len(rows) - ends[0],
         file,
         [*files_in(Path(where)).values()] or stores,
-        [name for _, name in rows],
-        (*names, image, label),
+        written,
+        (*names, image, *named),
         group_ids,
+        read=None if is_listed else found,
     )
 
 
@@ -115,22 +118,15 @@ def _as_file(place: str, cell: Mapping[str, Any] | None) -> File:
     raise InputError(f"{place} has no image. Remove the row.")
 
 
-def _labelled(where: str, name: str, split: Any, column: str) -> list[tuple[int, str]]:
-    """Row numbers and labels. The Hub hides a label as -1, or all of a split's as empty."""
-    values, names = split.data.column(column).to_pylist(), split.features[column]
-    if all(value is None for value in values):
+def _labelled(split: Any, columns: list[str]) -> list[tuple[int, tuple[Any, ...]]]:
+    """Row numbers and their cells. The Hub hides a label as -1, or all of a split's as empty."""
+    values = [split.data.column(column).to_pylist() for column in columns]
+    if all(value is None for value in values[0]):
         return []
-    names, rows = getattr(names, "names", None), []
-    for row, value in enumerate(values):
-        if value == -1 and names:
-            continue
-        if not isinstance(value, str | int | float) or value != value or not str(value).strip():
-            raise InputError(
-                f"{where}, {name} row {row + 1} needs one label in '{column}', and has "
-                f"{printable(repr(value), 60)}."
-            )
-        rows.append((row, names[value] if names else str(value)))
-    return rows
+    hides = hasattr(split.features[columns[0]], "names")
+    named = (hub.with_names(split.features[c], own) for c, own in zip(columns, values, strict=True))
+    rows = enumerate(zip(*named, strict=True))
+    return [(row, cells) for row, cells in rows if not (hides and values[0][row] == -1)]
 
 
 def _label_column(where: str, features: Mapping[str, Any], wanted: str, image: str) -> str:

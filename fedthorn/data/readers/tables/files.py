@@ -1,6 +1,7 @@
 """Reading a CSV, TSV, JSON Lines, Parquet or Excel file, as people save them."""
 
 import csv
+import json
 import mmap
 import re
 import warnings
@@ -135,7 +136,7 @@ def read_table(
         elif kind == "excel":
             table = _excel(path, reading)
         elif kind == "json":
-            table = _json(path, encoding, choose, named if only_named else {})
+            table = _json(path, encoding, choose, named, only_named=only_named)
         else:
             table = _separated(path, encoding, reading)
     # Joining files repeats the header.
@@ -270,10 +271,16 @@ def _excel(path: Path, reading: _Reading) -> Table:
         return _gathered(str(path), [header[at] for at in chosen], records, "row")
 
 
-def _json(path: Path, encoding: str, choose: Choice, required: Mapping[str, str]) -> Table:
-    """A record may leave out a column that is not `required`."""
+def _json(
+    path: Path, encoding: str, choose: Choice, named: Mapping[str, str], *, only_named: bool
+) -> Table:
+    """A record may leave out a column, unless only the `named` are read."""
+    required = named if only_named else {}
+    of_labels = {column_key(name) for key, name in named.items() if key == "label-column"}
 
     def cell(number: int, name: str, value: object) -> object:
+        if isinstance(value, list) and name in of_labels:
+            return json.dumps(value)
         if not isinstance(value, str | int | float | None):
             if required:
                 kind = type(value).__name__

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedthorn.data.examples import RawData
 from fedthorn.data.readers.tables.headers import ENCODING
-from fedthorn.data.readers.text.rows import Row, TextColumns, filled_rows
+from fedthorn.data.readers.text.rows import Row, TextColumns, filled, filled_rows, separator_in
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.response import CLASSES, OWN_RESPONSE
+from fedthorn.data.cache import key_of
+from fedthorn.data.label_checks import OTHER_TARGETS
+from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError, printable
 
 
@@ -24,16 +28,20 @@ def origin(dataset: str, data_dir: Path) -> str:
     return next((str(path) for path in saved if path.is_file()), "hf:stanfordnlp/imdb")
 
 
-def _load(columns: TextColumns, *, at_site: bool = False) -> RawData:
+def _load(columns: TextColumns, target: Target[Any], *, at_site: bool = False) -> RawData:
     """A site's table may well lack a class, or have a single row of one."""
     where, (train, test) = columns.dataset.removeprefix("hf:"), columns.splits()
-    rows = _ordered(where, train) + _ordered(where, test)
-    if not at_site:
-        _check_labels(where, rows, has_training_rows=bool(train))
-    elif not rows:
+    if not (train or (at_site and test)):
         raise InputError(f"{where} has no rows.")
-    written = (str(label) for _, _, label in (*train, *test))
-    return columns.raw_data(rows, labels.number([row[1] for row in rows], written), len(test))
+    rows = _ordered(where, train) + _ordered(where, test)
+    cells = {place: own for place, _, *own in (*train, *test)}
+    separator = separator_in(Path(columns.dataset), columns.named, columns.encoding)
+    found = target.read_rows(where, [(place, *cells[place]) for _, _, place in rows], separator)
+    if target.has_classes and not at_site:
+        _check_classes(where, rows)
+    found = Labelled(np.full(len(rows), OWN_RESPONSE), CLASSES, (), np.ones(len(rows), bool))
+    raw = columns.raw_data(rows, found, len(test))
+    return replace(raw, version=key_of([raw.version, target.name]))
 
 
 @lru_cache(maxsize=2)
@@ -41,42 +49,42 @@ def load_labelled(
     dataset: str,
     data_dir: Path,
     text_column: str,
-    label_column: str,
+    target: Target[Any],
     encoding: str = ENCODING,
     site_column: str = "",
 ) -> RawData:
-    named = {"text-column": text_column, "label-column": label_column}
-    return _load(TextColumns(origin(dataset, data_dir), data_dir, named, encoding, site_column))
+    named = {"text-column": text_column, **target.named}
+    return _load(TextColumns(origin(dataset, data_dir), data_dir, named, encoding, site_column), target)
 
 
-def load_part(path: Path, text_column: str, label_column: str, encoding: str) -> RawData:
-    named = {"text-column": text_column, "label-column": label_column}
-    return _load(TextColumns(str(path.absolute()), path, named, encoding), at_site=True)
+def load_part(path: Path, text_column: str, target: Target[Any], encoding: str) -> RawData:
+    named = {"text-column": text_column, **target.named}
+    return _load(TextColumns(str(path.absolute()), path, named, encoding), target, at_site=True)
 
 
-def _check_labels(where: str, rows: Sequence[Row], *, has_training_rows: bool) -> None:
+def _check_classes(where: str, rows: Sequence[Row]) -> None:
     uses = Counter(label for _, label, _ in rows)
-    if len(uses) < 2 or not has_training_rows:
+    if len(uses) < 2:
         raise InputError(f"{where} needs rows of at least two labels, and has {len(uses)}.")
     if len(uses) > labels.MAX_CLASSES:
         raise InputError(
             f"{where} has {len(uses):,} different labels, and the limit is "
-            f"{labels.MAX_CLASSES:,}. Is label-column right?"
+            f"{labels.MAX_CLASSES:,}. Is label-column right?{OTHER_TARGETS}"
         )
     for _, label, place in rows:
         if uses[label] == 1:
             raise InputError(
                 f"{where}, {place} is the only row with the label '{printable(label, 60)}'. "
-                "Correct it or remove the row. Is label-column right?"
+                f"Correct it or remove the row. Is label-column right?{OTHER_TARGETS}"
             )
 
 
 def _ordered(where: str, rows: Sequence[Row]) -> list[tuple[str, str, str]]:
     """A fixed order, so that the order in the file never changes a result."""
-    cells = filled_rows(where, rows, "text", "label")
-    ordered = sorted((text, labels.tidy(label), place) for text, label, place in cells)
-    labels.check_unambiguous(where, {label for _, _, label in rows})
-    return ordered
+    return sorted(
+        (filled(text, "text", f"{where}, {place}"), labels.sort_key(cells), place)
+        for place, text, *cells in rows
+    )
 
 
 @lru_cache(maxsize=2)

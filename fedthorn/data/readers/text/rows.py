@@ -14,8 +14,9 @@ from fedthorn.data import hub
 from fedthorn.data.cache import files_in, key_of, versions
 from fedthorn.data.examples import GroupIds, RawData, Sites
 from fedthorn.data.groups.embeddings import embed_texts
+from fedthorn.data.readers.tables import headers
 from fedthorn.data.readers.tables.headers import find_columns, is_blank
-from fedthorn.data.targets.labels import Numbered
+from fedthorn.data.targets.target import Labelled
 from fedthorn.errors import InputError
 
 # Its place for error messages, and then its cells.
@@ -47,7 +48,7 @@ class TextColumns:
         return next(rows), next(filter(None, rows), [])
 
     def raw_data(
-        self, rows: Sequence[tuple[str, str, str]], found: Numbered, test_rows: int
+        self, rows: Sequence[tuple[str, str, str]], found: Labelled, test_rows: int
     ) -> RawData:
         """Each of the `rows` is an input, its answer and its place. Sites are named as written."""
         sites = None
@@ -57,10 +58,11 @@ class TextColumns:
         files = files_in(Path(self.dataset.removeprefix("hf:"))).values()
         return RawData(
             np.array(texts, dtype=object),
-            found.numbers,
+            found.values,
             found.names,
             test_rows,
             sites=sites,
+            notes=tuple(found.notes),
             spellings=found.spellings,
             group_ids=partial(self._group_ids, places),
             embed=embed_texts,
@@ -77,7 +79,7 @@ class TextColumns:
     ) -> tuple[list[tuple[str, str, str]], Sites]:
         """Equal rows are put in the order of their sites, which the file's order cannot change."""
         splits = replace(self, named=self._all_named).splits()
-        cells = {place: site for split in splits for place, _, _, site in split}
+        cells = {place: site for split in splits for place, *_, site in split}
         site = {at: filled(cells.get(at), "client", f"{self.dataset}, {at}") for _, _, at in rows}
         parts = rows[: len(rows) - test_rows], rows[len(rows) - test_rows :]
         rows = [row for part in parts for row in sorted(part, key=lambda r: (*r[:2], site[r[2]]))]
@@ -105,6 +107,17 @@ def file_rows(path: Path, named: Mapping[str, str], encoding: str) -> list[Row]:
     return list(read_table(path, named, encoding=encoding, only_named=True).rows())
 
 
+def separator_in(path: Path, named: Mapping[str, str], encoding: str) -> str:
+    """What parts the cells, if this is a file of text."""
+    if not path.is_file():
+        return ""
+    with headers.reading(path, encoding) as kind:
+        if kind in ("parquet", "excel", "json"):
+            return ""
+        with headers.open_text(path, encoding, "") as file:
+            return headers.separated_header(path, file, named.values()).part
+
+
 def filled_rows(where: str, rows: Iterable[Row], *names: str) -> Iterator[tuple[str, str, str]]:
     """Each row's input, answer and place. `names` are what errors call the first two."""
     for place, given, answer in rows:
@@ -130,7 +143,6 @@ def _hub_rows(splits: Mapping[str, Any], split: str, columns: list[str]) -> list
     """The Hub hides a label as -1, and its files are not the user's to repair."""
     cells = splits[split].select_columns(columns).to_dict()
     for column in columns:
-        if names := getattr(splits["train"].features[column], "names", None):
-            cells[column] = list(map(dict(enumerate(names)).get, cells[column]))
+        cells[column] = hub.with_names(splits["train"].features[column], cells[column])
     rows = enumerate(zip(*(cells[column] for column in columns), strict=True), 1)
     return [(f"{split} row {n}", *row) for n, row in rows if not any(map(is_blank, row))]

@@ -39,7 +39,6 @@ def _load(columns: TextColumns, target: Target[Any], *, at_site: bool = False) -
     found = target.read_rows(where, [(place, *cells[place]) for _, _, place in rows], separator)
     if target.has_classes and not at_site:
         _check_classes(where, rows)
-    found = Labelled(np.full(len(rows), OWN_RESPONSE), CLASSES, (), np.ones(len(rows), bool))
     raw = columns.raw_data(rows, found, len(test))
     return replace(raw, version=key_of([raw.version, target.name]))
 
@@ -109,7 +108,6 @@ def load_prompts(
     if not train:
         raise InputError(f"{dataset} has no rows.")
     rows = train + test
-    raw = columns.raw_data(
-        rows, labels.Numbered(np.full(len(rows), OWN_RESPONSE), CLASSES, ()), len(test)
-    )
+    found = Labelled(np.full(len(rows), OWN_RESPONSE), CLASSES, (), np.ones(len(rows), bool))
+    raw = columns.raw_data(rows, found, len(test))
     return replace(raw, responses=[response for _, response, _ in rows])

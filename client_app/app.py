@@ -20,7 +20,7 @@ from fedthorn.launch.flower_internals import (
     runs_from_bundle,
 )
 from fedthorn.launch.sources import code_digest
-from fedthorn.tasks.site_data import site_facts, site_labels
+from fedthorn.tasks.site_data import site_facts, site_for, site_labels
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.
 environment.keep_local()
@@ -71,8 +71,8 @@ def introduce(message: Message, context: Context) -> Message:
         facts = {key: context.node_config[key] for key in ("partition-id", "num-partitions")}
         content = RecordDict({"node": ConfigRecord({**facts, "code": code_digest()})})
     else:
-        site = site_of(context)
         question = message.content.config_records.get("config", ConfigRecord())
+        site = site_for(site_of(context), str(question.get("target", "auto")))
         dropped: Any = question.get("drop-columns", [])
         content = RecordDict(
             {

@@ -74,7 +74,7 @@ def assignment(message: Message, context: Context) -> Assignment:
         odd_test = whole.odd_test if share == ODD_SITE else None
         data = replace(whole, only_share=whole.shares[share], odd_test=odd_test)
     # The site is a federation of one, in which only its own settings say whether it attacks.
-    own = site.model_dump(exclude={"data", "data_dir"}, exclude_none=True)
+    own = site.model_dump(exclude={"data", "data_dir", "target"}, exclude_none=True)
     named = numbered(
         wanted_classes(site.model_dump(by_alias=True, exclude_none=True)), data.classes
     )

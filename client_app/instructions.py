@@ -24,10 +24,10 @@ REFUSED = 403
 RAN_BUNDLE = "ran-bundle"
 
 
-def question(dropped_columns: tuple[str, ...]) -> RecordDict:
+def question(config: Config) -> RecordDict:
     """What asks a site to describe its data."""
-    asked = ConfigRecord({"version": VERSION, "drop-columns": list(dropped_columns)})
-    return RecordDict({"config": asked})
+    asked = {"drop-columns": list(config.dropped_columns()), "target": config.target}
+    return RecordDict({"config": ConfigRecord({"version": VERSION, **asked})})
 
 
 def allowed_seconds(config: Config, kind: str) -> float:

@@ -29,7 +29,7 @@ _WITHOUT_DOWNLOAD = {
 _PLAIN_TEXT = {
     *("encoding", "text-column", "label-column", "prompt-column", "response-column"),
     *("drop-columns", "category-columns", "group-column", "table-schema", "image-range"),
-    *("split", "optimizer", "precision"),
+    *("split", "optimizer", "precision", "target", "target-scale"),
     *("source-class", "source-label", "target-label", "target-phrase"),
 }
 

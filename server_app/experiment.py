@@ -105,6 +105,7 @@ class _Experiment(Loop, Callback):
         self.quorum = Quorum(config, self.clients.patience)
         writer.facts |= {"classes": data.classes, "device": self.learner.device.type}
         writer.facts["test_examples"] = len(data.test)
+        writer.facts["target"] = self.learner.target.name
         writer.facts[SAVED_MODEL] = keep_model(folder, data, self.learner)
         writer.facts["versions"]["code"] = code_digest()
         if learns_trigger(config):

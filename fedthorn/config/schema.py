@@ -33,6 +33,7 @@ def known_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(known_encoding)]
+TargetName = Literal["auto", "class", "number", "labels"]
 CostOrOff = Annotated[
     Annotated[float, Field(ge=0, lt=1)] | Literal["off"],
     BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
@@ -117,7 +118,9 @@ class Config(Settings):
     data_dir: Annotated[str, Mark.PATH, Mark.LOCAL] = ""
     encoding: Encoding = "utf-8-sig"
     text_column: str = "text"
-    label_column: str = "label"
+    label_column: Annotated[str, Mark.LIST] = "label"
+    target: Annotated[TargetName, Mark.MODEL] = "auto"
+    target_scale: Annotated[str, Mark.LIST, Mark.MODEL] = ""
     drop_columns: Annotated[str, Mark.LIST] = ""
     category_columns: Annotated[str, Mark.LIST] = ""
     labels_as_written: bool = False

@@ -47,6 +47,8 @@ _ADDED_KEYS: dict[int, Record] = {
         "second-opinion": "off",
     },
     4: {
+        "target": "class",
+        "target-scale": "",
         "site-baselines": False,
     },
 }

@@ -5,7 +5,6 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 from flwr.app import Message, MessageType, RecordDict
 
 from fedthorn.attacks import make_attack
@@ -21,6 +20,7 @@ from fedthorn.runs.formats import Record
 from fedthorn.server_app.clients import worker_died
 from fedthorn.strategies.flower.replies import with_content
 from fedthorn.strategies.flower.wire import decode, encode
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.federated_data import prepare
 
 
@@ -136,10 +136,9 @@ class Simulated:
     @cached_property
     def _class_counts(self) -> dict[str, list[int]]:
         labels, classes = self.data.everything.labels, len(self.data.classes)
-        return {
-            self.data.ids[client]: np.bincount(labels[share], minlength=classes).tolist()
-            for client, share in enumerate(self.data.shares)
-        }
+        count = task_of(self.config).target.counts
+        counts = (count(labels[share], classes) for share in self.data.shares)
+        return {self.data.ids[client]: own for client, own in enumerate(counts) if own}
 
     def memory(self) -> Mapping[str, Any]:
         return {"devices": sorted(self._devices)}

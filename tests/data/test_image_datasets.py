@@ -85,7 +85,7 @@ def test_each_layout_gives_the_same_images_and_labels(tmp_path, layout, prefix):
         ("file_name,caption\na/0.png,a cat\n", ("a", "b")),
         ("file_name,label\na/0.png,x\nb/2.png,y\n", "line 3: its folder has no file 'b/2.png'"),
         ("file_name,label\n../data/a/0.png,x\n", "line 2: its folder has no file"),
-        ("file_name,label\na/0.png,\n", "line 2 needs one label"),
+        ("file_name,label\na/0.png,\n", "line 2 has no label"),
         ("file_name,label\na/0.png,x\na/0.png,y\n", "line 3 gives 'a/0.png' a second label"),
     ],
 )
@@ -114,7 +114,7 @@ def test_a_table_whose_labels_or_images_are_unclear_is_refused_by_name(tmp_path)
     rows.to_parquet(path := tmp_path / "a.parquet")
     with pytest.raises(InputError, match=r"no column 'kind'.*labels, boxes"):
         config(dataset=str(path), label_column="kind")
-    with pytest.raises(InputError, match="row 1 needs one label in 'boxes'"):
+    with pytest.raises(InputError, match="row 1: the label is a list, not one value"):
         config(dataset=str(path), label_column="boxes")
     damaged = {"img": [{"bytes": b"no image", "path": None}], "labels": [0]}
     damaged = datasets.Dataset.from_dict(damaged, features=table(slice(1)).features)

@@ -150,8 +150,10 @@ def test_measurements_are_refused_and_numbered_classes_are_not(tmp_path, name, c
             len(load_raw_data(config(dataset=path)).classes)
             == pandas.read_csv(path).label.nunique()
         )
+    elif name == "few rows":  # no two are alike
+        assert config(dataset=saved(tmp_path / "a.csv", frame)).target == "number"
     else:
-        with pytest.raises(InputError, match="Is label-column right"):
+        with pytest.raises(InputError, match=r"Is label-column right.*target=number"):
             config(dataset=saved(tmp_path / "a.csv", frame))
 
 

@@ -119,7 +119,7 @@ def test_a_workbook_with_two_tables_is_refused(tmp_path):
         (CLEAN.replace("home", "ho\u200bme", 1), {}, r"'home' and 'ho\\u200bme', which look alike"),
         (CLEAN.replace("age", "Weight", 1), {}, "two columns named"),
         (CLEAN, {"label_column": "result"}, "no column 'result', only: patient_id, hospital"),
-        (CLEAN, {"label_column": "cost"}, "Is label-column right"),
+        (CLEAN, {"label_column": "cost", "target": "class"}, "Is label-column right"),
         (CLEAN, {"drop_columns": "wieght"}, "Did you mean 'weight'"),
         (CLEAN, {"drop_columns": "outcome"}, "names the label"),
         (CLEAN, {"partition": "column(name=clinic)"}, "no column 'clinic'"),

@@ -14,6 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from fedthorn import InputError
 from fedthorn.data.readers.text import datasets as texts
+from fedthorn.data.targets.classification import Classification
 from fedthorn.models.training import train_steps
 from fedthorn.tasks.catalog import class_names
 from fedthorn.tasks.federated_data import prepare
@@ -30,11 +31,11 @@ ROWS = [
 
 
 def load(path, text="text", label="label"):
-    source = texts.load_labelled(str(path), path.parent, text, label)
+    source = texts.load_labelled(str(path), path.parent, text, Classification(label))
     return [(t, source.classes[n]) for t, n in zip(source.inputs, source.labels, strict=True)]
 
 
-def table(rows=ROWS, header=("text", "label"), **dialect):
+def table(rows=ROWS, header=("text", Classification()), **dialect):
     file = io.StringIO()
     csv.writer(file, **dialect).writerows([header, *rows])
     return file.getvalue()
@@ -83,7 +84,9 @@ def test_a_tab_separated_file_without_quoting_keeps_its_quotes(tmp_path):
 
 def test_numbers_are_one_label_however_written_and_sort_as_numbers(tmp_path):
     (tmp_path / "n.csv").write_text("text;label\na;10\nb;2\nc;2.0\nd;10,0\ne;1.00e+01\n")
-    assert texts.load_labelled(str(tmp_path / "n.csv"), tmp_path, "text", "label").classes == (
+    assert texts.load_labelled(
+        str(tmp_path / "n.csv"), tmp_path, "text", Classification()
+    ).classes == (
         "2",
         "10",
     )
@@ -161,7 +164,9 @@ def test_a_hub_dataset_keeps_its_own_test_split(tmp_path):
         datasets.Dataset.from_dict(columns, features).to_parquet(
             tmp_path / "set" / f"{split}.parquet"
         )
-    source = texts.load_labelled(f"hf:{tmp_path / 'set'}", tmp_path / "data", "text", "label")
+    source = texts.load_labelled(
+        f"hf:{tmp_path / 'set'}", tmp_path / "data", "text", Classification()
+    )
     assert (source.classes, source.test_rows) == (("neg", "pos"), 2)
     assert list(zip(source.inputs, source.labels, strict=True))[-2:] == [
         ("validation 0", 1),
@@ -171,7 +176,7 @@ def test_a_hub_dataset_keeps_its_own_test_split(tmp_path):
 
 def test_imdb_is_looked_for_in_the_data_folder_first(tmp_path):
     write_reviews(tmp_path / "imdb.csv", 20)
-    assert len(texts.load_labelled("imdb", tmp_path, "text", "label").labels) == 20
+    assert len(texts.load_labelled("imdb", tmp_path, "text", Classification()).labels) == 20
 
 
 @pytest.fixture

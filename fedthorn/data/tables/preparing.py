@@ -74,7 +74,9 @@ class LabelledTable:
         found, target = self._checked(), self.options.target
         told = target.told(found)
         if target.has_classes and not self.options.as_written:
-            told = tuple(compress(told, label_column.may_be_told(found.values, len(told), self.people)))
+            told = tuple(
+                compress(told, label_column.may_be_told(found.values, len(told), self.people))
+            )
         self.notes += label_checks.untold_note(len(found.names) - len(told))
         own = self._summarise(self.features)
         self.notes += _unused(self._schema_of(own), self.features)

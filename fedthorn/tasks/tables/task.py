@@ -224,7 +224,9 @@ class Tables(Task):
             return False
         if config.table_schema or text in map(column_key, config.dropped_columns()):
             return True
-        return not _has_text(path, listed_names(config.label_column), config.encoding, *versions([path]))
+        return not _has_text(
+            path, listed_names(config.label_column), config.encoding, *versions([path])
+        )
 
     @classmethod
     def model_name(cls, name: str, dataset: str) -> str | None:

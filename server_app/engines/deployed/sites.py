@@ -29,7 +29,6 @@ from fedthorn.config.schema import Config, Mark
 from fedthorn.data.examples import Examples
 from fedthorn.data.splitting import Split
 from fedthorn.data.targets import labels
-from fedthorn.data.targets.agreement import Agreement, agreed_labels, agreement
 from fedthorn.data.targets.classes import at_sites, numbered
 from fedthorn.deploy.federation import Federation
 from fedthorn.errors import InputError, RunError, printable
@@ -252,6 +251,10 @@ class Deployed:
         data = prepare_test_set(config) if is_path(config.dataset) else _no_data(config)
         as_at_sites = config.model_copy(update={"dataset": task_of(config).site_dataset})
         others = self._written[len(data.spellings) :]
+        if is_path(config.dataset):  # the sites' other names follow the server's own
+            own, places = data.everything, np.arange(len(data.classes))
+            values, _ = task_of(config).target.renumbered(own.labels, places, len(classes))
+            data = replace(data, everything=Examples(own.inputs, values))
         return replace(
             data, config=as_at_sites, classes=classes, spellings=(*data.spellings, *others)
         )
@@ -260,16 +263,10 @@ class Deployed:
         """Ask the sites about their data, and give the run's classes."""
         config, task = self.config, task_of(self.config)
         nodes = [node for site, node in self._online().items() if site not in self._left_out]
-        replies = self._exchange(
-            [Message(question(config.dropped_columns()), n, MessageType.QUERY) for n in nodes]
-        )
+        replies = self._exchange([Message(question(config), n, MessageType.QUERY) for n in nodes])
         own = task.reader.class_names() if is_path(config.dataset) else ()
         claims = {site: _claimed_labels(reply) for site, reply in replies.items()}
-        classes, unclear, notes = (
-            Agreement(agreed_labels(own, claims.values()), {}, [])
-            if config.labels_as_written
-            else agreement(own, claims)
-        )
+        classes, unclear, notes, of_labels = task.target.agree(config, own, claims)
         written = (label for claim in claims.values() for label in set(claim))
         self._written = list(labels.as_written(classes, written))
         faults = [
@@ -277,11 +274,12 @@ class Deployed:
             for site, reply in sorted(replies.items())
             if reply.has_error()
         ]
-        if len(classes) < 2:
-            advice = " ".join(faults[:5]) or "Start each with data=PATH."
-            raise RunError(f"The sites hold {len(classes)} label(s). {advice}")
+        advice = " ".join(faults[:5]) or "Start each with data=PATH."
+        task.target.check_names(
+            classes, RunError(f"The sites hold {len(classes)} label(s). {advice}")
+        )
         facts = {site: _record(reply, "facts") for site, reply in replies.items()}
-        self._agreed = dict(task.sites.agree(list(facts.values())))
+        self._agreed = {**task.sites.agree(list(facts.values())), **of_labels}
         agreed = Config.checked(config.to_dict() | self._agreed)
         self._notes = type(task)(agreed).sites.disagreements(facts)
         self._notes += [*faults, *notes, *unclear.values()]

@@ -45,7 +45,9 @@ def listing_of(
             f"The names of folders are classes. For target={target.name}, give {dataset} a "
             f"metadata.csv with the columns file_name, {printable(', '.join(target.columns))}."
         )
-        listing = list_sites(Path(dataset)) if by_site else list_images(Path(dataset), partial=partial)
+        listing = (
+            list_sites(Path(dataset)) if by_site else list_images(Path(dataset), partial=partial)
+        )
     images, classes = len(listing.labels), len(listing.found.names)
     if classes > labels.MAX_CLASSES or images > MAX_IMAGES:
         raise InputError(

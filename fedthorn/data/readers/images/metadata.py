@@ -24,9 +24,7 @@ def list_described(root: Path, target: Target[Any], encoding: str) -> Listing | 
     splits = [inner for inner in sorted(root.glob("*/")) if role_of(inner.name)]
     found = {"train": _table_in(root, named, encoding)}
     if not found["train"]:
-        tables = [
-            (role_of(split.name), _table_in(split, named, encoding)) for split in splits
-        ]
+        tables = [(role_of(split.name), _table_in(split, named, encoding)) for split in splits]
         found = {str(role): table for role, table in tables if table}
         if len(found) < sum(bool(table) for _, table in tables):
             raise InputError(f"{root} has two folders for one split. Merge them, or rename one.")

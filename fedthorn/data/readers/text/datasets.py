@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from fedthorn.data.cache import key_of
 from fedthorn.data.examples import RawData
+from fedthorn.data.label_checks import OTHER_TARGETS
 from fedthorn.data.readers.tables.headers import ENCODING
 from fedthorn.data.readers.text.rows import Row, TextColumns, filled, filled_rows, separator_in
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.response import CLASSES, OWN_RESPONSE
-from fedthorn.data.cache import key_of
-from fedthorn.data.label_checks import OTHER_TARGETS
 from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError, printable
 
@@ -53,7 +53,9 @@ def load_labelled(
     site_column: str = "",
 ) -> RawData:
     named = {"text-column": text_column, **target.named}
-    return _load(TextColumns(origin(dataset, data_dir), data_dir, named, encoding, site_column), target)
+    return _load(
+        TextColumns(origin(dataset, data_dir), data_dir, named, encoding, site_column), target
+    )
 
 
 def load_part(path: Path, text_column: str, target: Target[Any], encoding: str) -> RawData:

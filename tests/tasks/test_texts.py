@@ -35,7 +35,7 @@ def load(path, text="text", label="label"):
     return [(t, source.classes[n]) for t, n in zip(source.inputs, source.labels, strict=True)]
 
 
-def table(rows=ROWS, header=("text", Classification()), **dialect):
+def table(rows=ROWS, header=("text", "label"), **dialect):
     file = io.StringIO()
     csv.writer(file, **dialect).writerows([header, *rows])
     return file.getvalue()

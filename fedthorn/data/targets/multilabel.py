@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedthorn.config.schema import Config, listed_names
 from fedthorn.data import label_checks, personal
 from fedthorn.data.examples import Labels, Strata
+from fedthorn.data.readers.tables.headers import ListColumn
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
 from fedthorn.data.targets.precision import average_precision
@@ -33,7 +34,7 @@ class MultiLabel(Scored):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return listed_names(self.label_column) or ("",)
+        return tuple(map(ListColumn, listed_names(self.label_column) or [""]))
 
     def read(self, table: "Table") -> Labelled:
         from fedthorn.data.targets import label_sets

@@ -276,10 +276,10 @@ def _json(
 ) -> Table:
     """A record may leave out a column, unless only the `named` are read."""
     required = named if only_named else {}
-    of_labels = {column_key(name) for key, name in named.items() if key == "label-column"}
+    of_lists = {column_key(n) for n in named.values() if isinstance(n, headers.ListColumn)}
 
     def cell(number: int, name: str, value: object) -> object:
-        if isinstance(value, list) and name in of_labels:
+        if isinstance(value, list) and name in of_lists:
             return json.dumps(value)
         if not isinstance(value, str | int | float | None):
             if required:

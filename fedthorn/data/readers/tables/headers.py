@@ -59,20 +59,26 @@ def is_missing(value: object) -> bool:
         return False
 
 
+class ListColumn(str):
+    """The name of a column whose cells may be lists, which are read as their JSON."""
+
+
 def find_columns(where: str, header: Sequence[object], named: Mapping[str, str]) -> list[int]:
     """The position of each column in `named`, whose keys are the settings that name them."""
     if named and not len(header):
         raise InputError(f"{where} is empty.")
     keys, found = [column_key(str(name)) for name in header], []
     if len(set(map(column_key, named.values()))) < len(named):
-        raise InputError(f"{' and '.join(named)} must name two different columns.")
+        options = " and ".join(dict.fromkeys(map(str.strip, named)))
+        raise InputError(f"{options} must name two different columns.")
     for option, name in named.items():
         if keys.count(column_key(name)) > 1:
             raise InputError(f"{where} has two columns named '{name}'. Rename one.")
         if column_key(name) not in keys:
             listed = printable(", ".join(map(str, header)), 600)
             raise InputError(
-                f"{where} has no column '{name}', only: {listed}. Name one with {option}=NAME."
+                f"{where} has no column '{name}', only: {listed}. Name one with "
+                f"{option.strip()}=NAME."
             )
         found.append(keys.index(column_key(name)))
     return found

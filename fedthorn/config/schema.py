@@ -1,6 +1,5 @@
 """The one schema behind TOML files, the command line and `flwr run --run-config`."""
 
-import csv
 from collections.abc import Mapping
 from enum import Flag, auto
 from typing import Annotated, Any, Literal, Self
@@ -17,7 +16,7 @@ from pydantic import (
 )
 
 from fedthorn.config.positions import CLASS_KEYS, Position
-from fedthorn.config.specs import Count, CountOrZero, NonNegative, Positive, Share
+from fedthorn.config.specs import Count, CountOrZero, NonNegative, Positive, Share, listed_names
 from fedthorn.errors import InputError, printable, unknown
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -202,12 +201,6 @@ class Config(Settings):
     def sampled_of(self, available: int) -> int:
         """How many clients train in a round."""
         return max(1, int(self.fraction_train * available + 1e-9))
-
-
-def listed_names(text: str) -> tuple[str, ...]:
-    """A list of columns is one row of CSV, so that a name with a comma can be quoted."""
-    rows = csv.reader(text.splitlines(), skipinitialspace=True)
-    return tuple(name.strip() for row in rows for name in row if name.strip())
 
 
 KEYS = Config.key_names()

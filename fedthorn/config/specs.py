@@ -1,5 +1,6 @@
 """Specs such as `feddlad(pardon=3)`: parsed, checked against a class, never evaluated."""
 
+import csv
 import inspect
 import re
 from collections import UserDict
@@ -200,3 +201,9 @@ def describe(maker: Callable[..., Any]) -> tuple[str, str]:
         for name, p in inspect.signature(maker).parameters.items()
     )
     return options, (inspect.getdoc(maker) or "").partition("\n")[0]
+
+
+def listed_names(text: str) -> tuple[str, ...]:
+    """A list of columns is one row of CSV, so that a name with a comma can be quoted."""
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    return tuple(name.strip() for row in rows for name in row if name.strip())

@@ -12,9 +12,9 @@ from fedthorn.attacks.scenarios import measures_success, trigger_of
 from fedthorn.config import plugins
 from fedthorn.config.client_lists import sizes_in
 from fedthorn.config.positions import CLASS_KEYS
-from fedthorn.config.schema import Config, Mark, listed_names
+from fedthorn.config.schema import Config, Mark
 from fedthorn.config.settings import DRAWS, without_auto
-from fedthorn.config.specs import Spec, canonical
+from fedthorn.config.specs import Spec, canonical, listed_names
 from fedthorn.data.partitions import BySite, Shifted, SoleClass, make_partition
 from fedthorn.data.targets import classes
 from fedthorn.data.targets.catalog import TARGETS, target_of

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedthorn.config.schema import Config, listed_names
+from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
+from fedthorn.config.specs import listed_names
 from fedthorn.data.examples import Examples
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.catalog import TARGETS, target_of

@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fedthorn.data import label_checks, personal
+from fedthorn.data import personal
 from fedthorn.data.examples import Sites
 from fedthorn.data.personal import FEWEST
+from fedthorn.data.readers.labels.cells import is_unknown, number_values
 from fedthorn.data.readers.tables.cells import Cells
 from fedthorn.data.readers.tables.files import Table
 from fedthorn.data.readers.tables.headers import column_key
 from fedthorn.data.tables.people import People, is_named, may_be_people
-from fedthorn.data.targets import labels
+from fedthorn.data.targets import checks, labels
 from fedthorn.data.targets.agreement import agreement
-from fedthorn.data.targets.cells import is_unknown, number_values
 from fedthorn.errors import InputError, printable
 
 Numbers = NDArray[np.int64]
@@ -36,8 +36,8 @@ def check_labels(where: str, cells: Cells, found: labels.Numbered, people: Peopl
         for key in people.keys
         if is_personal or (key.is_sure and len(classes) >= FEWEST)
     )
-    if by_rows or label_checks.are_names(uses) or personal.names_subject(cells.name):
-        raise label_checks.not_classes(where, label_checks.PEOPLE)
+    if by_rows or checks.are_names(uses) or personal.names_subject(cells.name):
+        raise checks.not_classes(where, checks.PEOPLE)
     if where:  # a site just leaves such a label out
         rare = compress(classes, ~may_be_told(numbers, len(classes), people))
         _check_slips(cells, [label for label in rare if len(label) > 3], people)
@@ -102,7 +102,7 @@ def rare_labels(table: Table, numbers: Numbers, classes: Sequence[str]) -> list[
     if len(classes) > max(20, len(table) / 2):
         raise InputError(
             f"{table.where} has {len(classes)} different labels in {len(table)} rows. "
-            f"Is label-column right?{label_checks.OTHER_TARGETS}"
+            f"Is label-column right?{checks.OTHER_TARGETS}"
         )
     rare = [classes[at] for at in np.flatnonzero(np.bincount(numbers) < FEWEST).tolist()]
     for label in rare:

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from fedthorn.config.schema import Config, listed_names
+from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
+from fedthorn.config.specs import listed_names
 from fedthorn.data.cache import versions
 from fedthorn.data.readers.tables.schema import Schema
 from fedthorn.data.targets.catalog import target_of

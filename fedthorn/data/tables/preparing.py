@@ -22,19 +22,20 @@ from fedthorn.data.groups.grouping import find_groups, hold_out
 from fedthorn.data.groups.near_duplicates import row_digests
 from fedthorn.data.personal import FEWEST
 from fedthorn.data.readers.group_column import group_ids_in
+from fedthorn.data.readers.labels.columns import LabelColumns
 from fedthorn.data.readers.tables.cells import Cells
 from fedthorn.data.readers.tables.encoding import positions, write_column
 from fedthorn.data.readers.tables.files import Table, read_table, table_of
 from fedthorn.data.readers.tables.headers import column_key, listed_columns, possible_keys
 from fedthorn.data.readers.tables.schema import Column, Inputs, Schema
 from fedthorn.data.readers.tables.totals import without_totals
+from fedthorn.data.readers.text.rows import label_columns
 from fedthorn.data.tables import label_column
 from fedthorn.data.tables.agreement import agreed_schema
 from fedthorn.data.tables.options import SiteDescription, TableOptions
 from fedthorn.data.tables.people import People, people_in
 from fedthorn.data.tables.summary import summarise
 from fedthorn.data.targets import labels
-from fedthorn.data.targets.cells import only_columns
 from fedthorn.data.targets.target import Labelled
 from fedthorn.errors import InputError, UnusableDataError, printable
 from fedthorn.strategies.numerics.seeds import stream
@@ -241,11 +242,13 @@ def _read_labelled(options: TableOptions) -> tuple[Table, Labelled, list[str]]:
     target = options.target
     if Path(options.dataset).is_absolute():
         site = {"the partition's name": options.site_column} if options.site_column else {}
-        table = read_table(Path(options.dataset), target.named | site, encoding=options.encoding)
+        table = read_table(
+            Path(options.dataset), label_columns(target) | site, encoding=options.encoding
+        )
         table = without_totals(table)
     else:
         table = _load_embedded(options)
-    found = target.read(only_columns(table, slice(len(target.columns))))
+    found = target.read(LabelColumns.first(len(target.columns), table))
     return table.without(np.flatnonzero(~found.is_known)), found, [*table.notes, *found.notes]
 
 

@@ -7,48 +7,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.data import label_checks
 from fedthorn.data.examples import Labels
-from fedthorn.data.readers.text.rows import filled
+from fedthorn.data.targets import checks
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.target import Labelled, Scored, Scorer, cross_entropy, is_right
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fedthorn.data.readers.tables.files import Table
-
 
 class Classification(Scored):
     name = "class"
     has_classes = True
 
-    def read(self, table: "Table") -> Labelled:
-        from fedthorn.data.readers.tables.cells import UNKNOWN, Cells
-        from fedthorn.data.targets.cells import is_unknown, number_values, with_label
-
-        if len(table.names) > 1:
-            raise label_checks.not_classes(table.where, "several labels to a row", "labels")
-        cells = Cells(table, 0)
-        notes = with_label(table, is_known := ~is_unknown(cells, UNKNOWN)[cells.of_row])
-        cells = Cells(table.without(np.flatnonzero(~is_known)), 0) if notes else cells
-        found = number_values(cells, "labels", spelling.MAX_CLASSES, label_checks.OTHER_TARGETS)
-        return Labelled(*found, is_known, notes)
-
-    def read_rows(self, where: str, rows: Sequence[Sequence[Any]], separator: str = "") -> Labelled:
-        """Beside a text or an image, any word may be a class, even NA."""
-        written = [filled(label, "label", f"{where}, {place}") for place, label in rows]
-        spelling.check_unambiguous(where, written)
-        found = spelling.number([*map(spelling.tidy, written)], written)
-        return Labelled(*found, np.ones(len(rows), bool))
-
     def checked(self, where: str, found: Labelled) -> Labelled:
         """With one class for yes and one for no. No server can have a site tell measurements."""
         numbered = spelling.Numbered(*found[:3])
-        label_checks.check_not_people(where, numbered.uses())
+        checks.check_not_people(where, numbered.uses())
         if not where:
-            label_checks.check_not_measured(where, numbered.uses())
-        merged = label_checks.merge_synonyms(where or "This site", numbered)
+            checks.check_not_measured(where, numbered.uses())
+        merged = checks.merge_synonyms(where or "This site", numbered)
         return Labelled(*merged, *found[3:])
 
     def check_names(self, names: Sequence[str], refusal: Exception) -> None:
@@ -104,7 +82,7 @@ class DoubtedClasses(Classification):
     """What `target=auto` reads: classes, unless the labels may be meant as another target."""
 
     def checked(self, where: str, found: Labelled) -> Labelled:
-        label_checks.check_classes(where, spelling.Numbered(*found[:3]).uses())
+        checks.check_classes(where, spelling.Numbered(*found[:3]).uses())
         return super().checked(where, found)
 
 

@@ -9,20 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config.schema import Config, listed_names
-from fedthorn.data import label_checks, personal
+from fedthorn.config.specs import listed_names
+from fedthorn.data import personal
 from fedthorn.data.examples import Labels, Strata
-from fedthorn.data.readers.tables.headers import ListColumn
+from fedthorn.data.targets import checks
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
 from fedthorn.data.targets.precision import average_precision
-from fedthorn.data.targets.target import Labelled, Scored, Scorer
+from fedthorn.data.targets.target import LabelCells, Labelled, Scored, Scorer, TargetSettings
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fedthorn.data.readers.tables.files import Table
 
 
 @dataclass(frozen=True)
@@ -31,21 +29,20 @@ class MultiLabel(Scored):
 
     name = "labels"
     headline = "average_precision"
+    reads_lists = True
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(map(ListColumn, listed_names(self.label_column) or [""]))
+        return listed_names(self.label_column) or ("",)
 
-    def read(self, table: "Table") -> Labelled:
-        from fedthorn.data.targets import label_sets
-
-        return label_sets.read(table)
+    def read(self, cells: LabelCells) -> Labelled:
+        return cells.label_sets()
 
     def checked(self, where: str, found: Labelled) -> Labelled:
         uses = dict(zip(found.names, found.values.sum(axis=0).astype(int).tolist(), strict=True))
         are_words = len(self.columns) == 1 and bool(uses)
-        if are_words and (any(map(personal.is_identifier, uses)) or label_checks.are_names(uses)):
-            raise label_checks.not_classes(where, label_checks.PEOPLE)
+        if are_words and (any(map(personal.is_identifier, uses)) or checks.are_names(uses)):
+            raise checks.not_classes(where, checks.PEOPLE)
         return found
 
     def settings_for(self, where: str, labels: Labels) -> dict[str, object]:
@@ -59,7 +56,7 @@ class MultiLabel(Scored):
         return tuple(compress(found.spellings, is_told))
 
     def agree(
-        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+        self, config: TargetSettings, own: Sequence[str], claims: Mapping[str, Sequence[str]]
     ) -> Agreement:
         held = {site: set(map(spelling.tidy, claim)) for site, claim in sorted(claims.items())}
         notes = []

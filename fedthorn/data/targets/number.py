@@ -8,19 +8,16 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config.schema import Config
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.personal import FEWEST
 from fedthorn.data.scales import Scale
 from fedthorn.data.targets.agreement import Agreement
 from fedthorn.data.targets.labels import MAX_CLASSES
-from fedthorn.data.targets.target import Labelled, Scored, Scorer
+from fedthorn.data.targets.target import LabelCells, Labelled, Scored, Scorer, TargetSettings
 from fedthorn.errors import InputError, UnusableDataError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fedthorn.data.readers.tables.files import Table
 
 NAMES = ("value",)
 # The squared error grows only in proportion beyond so many spreads, so no one row wrecks a step.
@@ -38,23 +35,14 @@ class Number(Scored):
     name = "number"
     headline = "r2"
 
-    def under(self, config: Config) -> Self:
+    def under(self, config: TargetSettings) -> Self:
         scale = _scale_in(config.target_scale)
         if config.target_scale and not (scale and scale.spread):
             raise InputError("Write target-scale as the centre and a spread above 0, as in 5.2,3.")
         return replace(self, scale=scale or self.scale)
 
-    def read(self, table: "Table") -> Labelled:
-        from fedthorn.data.readers.tables.cells import Cells
-        from fedthorn.data.targets.cells import with_label
-
-        if len(table.names) > 1:
-            raise InputError(f"{table.where} has {len(table.names)} labels to a row, not a number.")
-        cells = Cells(table, 0)
-        if (words := cells.is_word(cells.numbers)).any():
-            raise cells.refusal(words, "which is no number. Correct it, or leave the cell blank")
-        is_known = ~np.isnan(values := cells.numbers[cells.of_row])
-        return Labelled(values[is_known], NAMES, NAMES, is_known, with_label(table, is_known))
+    def read(self, cells: LabelCells) -> Labelled:
+        return cells.numbers()._replace(names=NAMES, spellings=NAMES)
 
     def is_evident(self, labels: Labels) -> bool:
         """Whole numbers may be codes, and so may fractions that come again and again."""
@@ -76,7 +64,7 @@ class Number(Scored):
         return f"numbers whose centre and spread are {told[0].replace(',', ' and ')}"
 
     def agree(
-        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+        self, config: TargetSettings, own: Sequence[str], claims: Mapping[str, Sequence[str]]
     ) -> Agreement:
         """The run's own scale if it has one, and else the middle one of the sites'."""
         told = {site: _scale_in(",".join(claim)) for site, claim in sorted(claims.items())}

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config.schema import Config, listed_names
+from fedthorn.config.specs import listed_names
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.targets.agreement import Agreement, agreed_labels, agreement
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fedthorn.data.readers.tables.files import Table
 
 # What a target needs of a model. Most need only its `forward`.
 Model = TypeVar("Model")
@@ -41,6 +39,26 @@ class Labelled(NamedTuple):
     notes: Sequence[str] = ()
 
 
+class LabelCells(Protocol):
+    """The cells that hold a file's labels, and the ways in which the readers can read them."""
+
+    def classes(self) -> Labelled: ...
+
+    def numbers(self) -> Labelled: ...
+
+    def label_sets(self) -> Labelled: ...
+
+
+class TargetSettings(Protocol):
+    """All that a target reads of a run's config. An audit, which has a target, sees no more."""
+
+    @property
+    def labels_as_written(self) -> bool: ...
+
+    @property
+    def target_scale(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Target(ABC, Generic[Model]):
     """The meaning of a model's outputs and of an example's label, whatever the inputs are.
@@ -50,6 +68,7 @@ class Target(ABC, Generic[Model]):
     Attributes:
         name: As the key `target` gives it.
         headline: The one of its `metrics` that says how good a model is. Higher is better.
+        reads_lists: Whether one cell of a JSON file may hold a list of its labels.
     """
 
     label_column: str = "label"
@@ -57,6 +76,7 @@ class Target(ABC, Generic[Model]):
     name: ClassVar[str]
     headline: ClassVar[str] = "accuracy"
     has_classes: ClassVar[bool] = False
+    reads_lists: ClassVar[bool] = False
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -64,27 +84,8 @@ class Target(ABC, Generic[Model]):
         names = listed_names(self.label_column)
         return names if len(names) == 1 else (self.label_column,)
 
-    @property
-    def named(self) -> dict[str, str]:
-        """The same, as `read_table` takes them."""
-        return {"label-column" + " " * at: name for at, name in enumerate(self.columns)}
-
-    def read(self, table: "Table") -> Labelled:
-        """From a table of its `columns` alone."""
-        raise InputError(f"The target {self.name} has no labels to read.")
-
-    def read_rows(self, where: str, rows: Sequence[Sequence[Any]], separator: str = "") -> Labelled:
-        """For texts and images, where none may lack its label. A row is its place and its cells.
-
-        The `separator` of their file hints at what 1.234 means.
-        """
-        from fedthorn.data.targets.cells import table_of_rows
-
-        table = table_of_rows(where, self.columns, rows, separator)
-        if not (found := self.read(table)).is_known.all():
-            place = table.place(int(found.is_known.argmin()))
-            raise InputError(f"{where}, {place} has no label. Fill it in, or remove the row.")
-        return found
+    def read(self, cells: LabelCells) -> Labelled:
+        return cells.classes()
 
     def checked(self, where: str, found: Labelled) -> Labelled:
         """Refuse what is hardly meant as this target, such as names. A site gives no `where`."""
@@ -98,7 +99,7 @@ class Target(ABC, Generic[Model]):
         """What it derives from a dataset's labels, for `under` to read back."""
         return {}
 
-    def under(self, config: Config) -> Self:
+    def under(self, config: TargetSettings) -> Self:
         return self
 
     def told(self, found: Labelled) -> tuple[str, ...]:
@@ -110,7 +111,7 @@ class Target(ABC, Generic[Model]):
         return f"the labels: {', '.join(map(printable, told))}"
 
     def agree(
-        self, config: Config, own: Sequence[str], claims: Mapping[str, Sequence[str]]
+        self, config: TargetSettings, own: Sequence[str], claims: Mapping[str, Sequence[str]]
     ) -> Agreement:
         """From the server's `own` names and what each site `told`, of which a few may be lies."""
         if config.labels_as_written:

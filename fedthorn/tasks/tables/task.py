@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.config.schema import Config, listed_names
+from fedthorn.config.schema import Config
 from fedthorn.config.site import Site
-from fedthorn.config.specs import is_plugin
+from fedthorn.config.specs import is_plugin, listed_names
 from fedthorn.data.cache import files_in, versions
 from fedthorn.data.examples import NewInputs, RawData, Shape
 from fedthorn.data.partitions import site_column

@@ -9,7 +9,8 @@ from fedthorn.data.examples import GroupIds
 from fedthorn.data.readers.images.layout import SPLITS, is_plain, role_of
 from fedthorn.data.readers.images.listing import Listing
 from fedthorn.data.readers.tables.headers import column_key, column_names, is_blank
-from fedthorn.data.readers.text.rows import Row, file_rows, separator_in
+from fedthorn.data.readers.text.label_rows import LabelRows
+from fedthorn.data.readers.text.rows import Row, file_rows, label_columns, separator_in
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.target import Target
 from fedthorn.errors import InputError, printable
@@ -20,7 +21,7 @@ _FILE_COLUMN = "file_name"
 
 def list_described(root: Path, target: Target[Any], encoding: str) -> Listing | None:
     """None if no table gives labels, as one of captions does not."""
-    named = {"the column of files": _FILE_COLUMN, **target.named}
+    named = {"the column of files": _FILE_COLUMN, **label_columns(target)}
     splits = [inner for inner in sorted(root.glob("*/")) if role_of(inner.name)]
     found = {"train": _table_in(root, named, encoding)}
     if not found["train"]:
@@ -49,7 +50,9 @@ def list_described(root: Path, target: Target[Any], encoding: str) -> Listing | 
     names = [label for label, _ in train + test]
     group_ids = partial(_group_ids, [*tables_by_role.values()], paths, named, encoding)
     separator = separator_in(origins[0], named, encoding)
-    read = target.read_rows(str(root), [cells[file] for file in paths], separator)
+    read = target.read(
+        LabelRows(str(root), target.columns, [cells[file] for file in paths], separator)
+    )
     return Listing(names, len(test), paths.__getitem__, origins, (), group_ids=group_ids, read=read)
 
 

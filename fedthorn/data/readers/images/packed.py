@@ -14,6 +14,7 @@ from fedthorn.data.readers.images.layout import SPLITS, role_of, spelling
 from fedthorn.data.readers.images.listing import Listing
 from fedthorn.data.readers.images.pixels import File, Packed
 from fedthorn.data.readers.tables.headers import column_key
+from fedthorn.data.readers.text.label_rows import LabelRows
 from fedthorn.data.targets import labels
 from fedthorn.data.targets.target import Target
 from fedthorn.errors import InputError, printable
@@ -59,7 +60,8 @@ def list_rows(dataset: str, data_dir: str, target: Target[Any]) -> Listing:
         if len(parts) == 1 and name and name != train and {*named} <= splits[name].features.keys():
             parts |= {name: rows} if (rows := _labelled(splits[name], named)) else {}
     placed = [(f"{name} row {row + 1}", *own) for name in parts for row, own in parts[name]]
-    found, keys = target.read_rows(where, placed), [labels.sort_key(own[1:]) for own in placed]
+    found = target.read(LabelRows(where, named, placed))
+    keys = [labels.sort_key(own[1:]) for own in placed]
     written = [str(own[1]) for own in placed]
     # A ClassLabel's names are distinct on purpose. Labels typed in a table may just be untidy.
     if is_listed := target.has_classes and hasattr(features[named[0]], "names"):

@@ -11,10 +11,18 @@ import numpy as np
 
 from fedthorn.data.cache import key_of
 from fedthorn.data.examples import RawData
-from fedthorn.data.label_checks import OTHER_TARGETS
 from fedthorn.data.readers.tables.headers import ENCODING
-from fedthorn.data.readers.text.rows import Row, TextColumns, filled, filled_rows, separator_in
+from fedthorn.data.readers.text.label_rows import LabelRows
+from fedthorn.data.readers.text.rows import (
+    Row,
+    TextColumns,
+    filled,
+    filled_rows,
+    label_columns,
+    separator_in,
+)
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.checks import OTHER_TARGETS
 from fedthorn.data.targets.response import CLASSES, OWN_RESPONSE
 from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError, printable
@@ -36,7 +44,8 @@ def _load(columns: TextColumns, target: Target[Any], *, at_site: bool = False) -
     rows = _ordered(where, train) + _ordered(where, test)
     cells = {place: own for place, _, *own in (*train, *test)}
     separator = separator_in(Path(columns.dataset), columns.named, columns.encoding)
-    found = target.read_rows(where, [(place, *cells[place]) for _, _, place in rows], separator)
+    placed = [(place, *cells[place]) for _, _, place in rows]
+    found = target.read(LabelRows(where, target.columns, placed, separator))
     if target.has_classes and not at_site:
         _check_classes(where, rows)
     raw = columns.raw_data(rows, found, len(test))
@@ -52,14 +61,14 @@ def load_labelled(
     encoding: str = ENCODING,
     site_column: str = "",
 ) -> RawData:
-    named = {"text-column": text_column, **target.named}
+    named = {"text-column": text_column, **label_columns(target)}
     return _load(
         TextColumns(origin(dataset, data_dir), data_dir, named, encoding, site_column), target
     )
 
 
 def load_part(path: Path, text_column: str, target: Target[Any], encoding: str) -> RawData:
-    named = {"text-column": text_column, **target.named}
+    named = {"text-column": text_column, **label_columns(target)}
     return _load(TextColumns(str(path.absolute()), path, named, encoding), target, at_site=True)
 
 

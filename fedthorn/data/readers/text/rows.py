@@ -16,7 +16,7 @@ from fedthorn.data.examples import GroupIds, RawData, Sites
 from fedthorn.data.groups.embeddings import embed_texts
 from fedthorn.data.readers.tables import headers
 from fedthorn.data.readers.tables.headers import find_columns, is_blank
-from fedthorn.data.targets.target import Labelled
+from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError
 
 # Its place for error messages, and then its cells.
@@ -98,6 +98,12 @@ class TextColumns:
         else:
             ids = file_ids(Path(self.dataset), self._all_named, self.encoding, setting)
         return group_ids_of(self.dataset, (ids.get(place, {}) for place in places), setting)
+
+
+def label_columns(target: Target[Any]) -> dict[str, str]:
+    """Those of a target, as `named` columns."""
+    names = map(headers.ListColumn if target.reads_lists else str, target.columns)
+    return {"label-column" + " " * at: name for at, name in enumerate(names)}
 
 
 def file_rows(path: Path, named: Mapping[str, str], encoding: str) -> list[Row]:

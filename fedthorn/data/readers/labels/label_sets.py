@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedthorn.data.readers.labels.cells import check_lookalikes, with_label
 from fedthorn.data.readers.tables.cells import UNKNOWN, Cells
 from fedthorn.data.readers.tables.files import MAX_CELLS, Table
 from fedthorn.data.targets import labels
-from fedthorn.data.targets.cells import check_lookalikes, with_label
 from fedthorn.data.targets.target import Labelled
 from fedthorn.errors import InputError, printable
 

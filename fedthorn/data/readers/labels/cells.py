@@ -1,9 +1,6 @@
-"""The cells that hold labels, as a table of their own. This module imports Arrow."""
+"""What all columns of labels, and those of sites, are read with. This module imports Arrow."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,41 +8,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedthorn.data.readers.tables.cells import Cells, plainly
-from fedthorn.data.readers.tables.files import Table, table_of
+from fedthorn.data.readers.tables.files import Table
 from fedthorn.data.targets import labels
 from fedthorn.errors import InputError, printable
-
-
-def label_table(where: str, array: NDArray[Any], names: Sequence[str] = ()) -> Table:
-    """From an array with a value or a row of values for each example."""
-    columns = array.reshape(len(array), -1).T
-    names = names or (["labels"] if len(columns) == 1 else [*map(str, range(len(columns)))])
-    return table_of(where, dict(zip(names, columns, strict=True)))
-
-
-class _Gathered(Table):
-    """Its rows may come from several files, so each place is given in full."""
-
-    def place(self, row: int) -> str:
-        return str(self.places[row])
-
-
-def table_of_rows(
-    where: str, names: Sequence[str], rows: Sequence[Sequence[Any]], separator: str
-) -> Table:
-    places, *columns = zip(*rows, strict=True)
-    cells = ([_listed(cell) for cell in column] for column in columns)
-    table = table_of(where, dict(zip(names, cells, strict=True)))
-    full = np.array(places, object)
-    return _Gathered(where, table.names, table.columns, full, separator=separator)
-
-
-def _listed(cell: object) -> object:
-    return json.dumps(cell, default=str) if isinstance(cell, list) else cell
-
-
-def only_columns(table: Table, positions: slice) -> Table:
-    return replace(table, names=table.names[positions], columns=table.columns[positions])
 
 
 def is_unknown(cells: Cells, spellings: Sequence[str]) -> NDArray[np.bool_]:

@@ -1,0 +1,1 @@
+"""The cells that hold labels, as classes, numbers or sets of labels."""

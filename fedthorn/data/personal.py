@@ -1,9 +1,8 @@
 """How a column's name, or a single value, gives away that it stands for a person."""
 
 import re
+import unicodedata
 from collections.abc import Collection
-
-from fedthorn.data.readers.tables.headers import column_key
 
 # A value that fewer rows or people hold could identify them, so it is never told or stored.
 FEWEST = 5
@@ -50,7 +49,8 @@ _DIAGNOSIS_CODE = re.compile(r"[a-z]\d\d(\.?\d{1,2})?")
 
 
 def words_of(name: str) -> str:
-    return column_key(re.sub("(?<=[a-z])(?=I[Dd]$|Name$|Number$)", " ", name.strip())).rstrip(".")
+    parted = re.sub("(?<=[a-z])(?=I[Dd]$|Name$|Number$)|[_-]", " ", name.strip())
+    return " ".join(unicodedata.normalize("NFC", parted).casefold().split()).rstrip(".")
 
 
 def names_subject(name: str) -> bool:

@@ -55,11 +55,9 @@ def _shareable(answers: Answers, rows: Rows, groups: Rows) -> Figures:
     """A figure that weighs the classes alike would tell how the few rows of a small one fared."""
     figures = answers.figures(rows)
     classes = answers.target.class_numbers(answers.labels[rows])
-    if classes is not None:
-        holders = np.unique(np.unique(np.c_[classes, groups], axis=0)[:, 0], return_counts=True)[1]
-        if holders.min() < FEWEST:
-            return {"accuracy": figures["accuracy"]}
-    return figures
+    present = () if classes is None else np.unique(classes)
+    is_small = (len(np.unique(groups[classes == one])) < FEWEST for one in present)
+    return {"accuracy": figures["accuracy"]} if any(is_small) else figures
 
 
 def _margins(federated: Answers, alone: Answers, rows: Rows, groups: Rows) -> Figures:

@@ -8,6 +8,9 @@ from fedthorn.strategies.numerics.seeds import stream
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.federated_data import Data
 
+# Of a made-up client, so that measuring hundreds of them takes no time.
+_MOST_ROWS = 1000
+
 
 def seen_test_set(data: Data, client: int) -> Examples:
     """The whole test set, as this client's equipment would record it."""
@@ -45,7 +48,7 @@ def _in_the_same_mix(data: Data, client: int) -> Rows:
     common = np.flatnonzero((wanted > 0) & (there > 0))
     if not len(common):
         return common
-    scale = (there[common] / wanted[common]).min()
+    scale = min((there[common] / wanted[common]).min(), _MOST_ROWS / wanted[common].sum())
     order = stream(data.config.seed, "own test rows", client).permutation(len(test))
     parts = [order[tested[order] == label][: round(scale * wanted[label])] for label in common]
     return np.sort(np.concatenate(parts))

@@ -11,9 +11,13 @@ from fedthorn.inference.predictor import Predictor
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.inference.withholding import without_people
 from fedthorn.models.devices import choose_device
-from fedthorn.runs.opinions import SECOND_OPINION, why_unchecked
+from fedthorn.reporting.model_card import model_card
+from fedthorn.reporting.run_facts import RunFacts
+from fedthorn.runs.formats import file_checksum
+from fedthorn.runs.opinions import why_unchecked
 from fedthorn.runs.spreadsheet import cell
 from fedthorn.tasks.programs import Checker, UntraceableError
+from fedthorn.tasks.text.pretrained import repository
 
 _CHECKED = (
     "A second opinion checks the answers of `predict.py`, which are those of `fedthorn predict`. "
@@ -49,9 +53,9 @@ def write_export(
     *,
     unchecked: bool = False,
 ) -> Exported:
-    """The model in a form that needs no fedthorn, and a README.md on how to load it."""
+    """The model in a form that needs no fedthorn, and its model card as README.md."""
     saved, withheld = without_people(saved)
-    run, summary = Predictor(saved, model, plugin_dir, "cpu", unchecked), saved.folder.summary()
+    run = Predictor(saved, model, plugin_dir, "cpu", unchecked)
     saver, example = run.task.saver, run.task.model.trial_inputs(saved.shape)
     export = partial(saver.export, run.learner, example, saved.classes, folder)
     check, why_not = run.check, unchecked_line(saved, asked=unchecked)
@@ -67,22 +71,23 @@ def write_export(
         raise InputError(
             f"{error} Load the run's model.safetensors into your own module instead."
         ) from error
-    notes, cautions, accuracy = [], [why_not] if why_not else [], summary["accuracy"]
+    facts, notes, cautions = RunFacts.of(saved.folder), [], [why_not] if why_not else []
     if check:
-        opinion, is_program = summary[SECOND_OPINION], (folder / "model.pt2").exists()
+        opinion, is_program = facts.opinion, (folder / "model.pt2").exists()
         notes = [_CHECKED.format(opinion["expected_overruled"]), *[_PROGRAM] * is_program]
         cautions = [_PLAIN_FOLDER] * (not is_program) + [_PRIVATE] * opinion["private"]
-        accuracy = opinion["accuracy"]
-    tested = f" Its accuracy on the test set was {accuracy:.1%}." if accuracy is not None else ""
-    paragraphs = [
-        "# A federated model",
-        *(f"**{caution}**" for caution in cautions),
-        f"It was trained with fedthorn for {summary['rounds']} round(s), and does not need "
-        f"fedthorn to run.{tested} In this folder:",
-        f"```python\n{((check and saver.checked_usage) or saver.usage).strip()}\n```",
-        *notes,
-    ]
-    (folder / "README.md").write_text("\n\n".join(paragraphs) + "\n", "utf-8")
+    elif facts.opinion:
+        facts = facts.unchecked("This export was made without the run's second opinion.")
+    weights = sorted(path for path in folder.iterdir() if path.suffix in (".pt2", ".safetensors"))
+    card = model_card(
+        facts,
+        usage=(check and saver.checked_usage) or saver.usage,
+        notes=notes,
+        cautions=cautions,
+        files={path.name: file_checksum(path) for path in weights},
+        base_model=repository(facts.settings["model"]),
+    )
+    (folder / "README.md").write_text(card, "utf-8")
     return Exported(withheld, cautions)
 
 

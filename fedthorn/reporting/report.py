@@ -17,6 +17,7 @@ from fedthorn.reporting.comparison_tables import write_tables
 from fedthorn.reporting.gauntlet import GAUNTLET, Gauntlet
 from fedthorn.reporting.gauntlet_page import gauntlet_page, write_results
 from fedthorn.reporting.ranking import Ranking
+from fedthorn.reporting.run_facts import RunFacts
 from fedthorn.reporting.run_page import run_page
 from fedthorn.runs.audits import handed_on, read_audit
 from fedthorn.runs.files import PRIVATE, write_text
@@ -81,7 +82,8 @@ def _comparison(comparison: Comparison, verify_checkpoints: bool) -> str:
 def _run(run: RunFolder, verify_checkpoints: bool) -> str:
     damage = [] if run.is_training else run.damage(checkpoints=verify_checkpoints)
     try:
-        content = run_page(run, damage)
+        facts = RunFacts.of(run, damage)
+        content = run_page(facts)
     except (KeyError, TypeError) as error:
         raise InputError(f"The records in {run.path} are damaged: {error!r}.") from error
     for found in damage:
@@ -90,7 +92,7 @@ def _run(run: RunFolder, verify_checkpoints: bool) -> str:
         if samples := run.samples(private=True):
             whole = content | {"samples": samples, "has_private_samples": False}
             write_text(run.private / REPORT, _render("run", whole), private=True)
-    return _render("run", content, content["paths"])
+    return _render("run", content, facts.paths)
 
 
 def _audit(folder: Path) -> str:

@@ -1,24 +1,25 @@
 """What the report of one run shows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fedthorn.reporting.audit_page import repair_sentences
+from fedthorn.config.applicable import applicable
+from fedthorn.reporting.audit_page import audit_page, repair_sentences
 from fedthorn.reporting.cautions import cautions, class_name, lost_classes
 from fedthorn.reporting.charts import Chart, Line, chart
-from fedthorn.reporting.run_sentences import checks_that_ran, run_headline
-from fedthorn.reporting.second_opinion import exposure_table, opinion_cautions, opinion_sentences
-from fedthorn.runs.figures import APP_METRICS, summarise
-from fedthorn.runs.folder import RunFolder
+from fedthorn.reporting.conclusion import Conclusion
+from fedthorn.reporting.run_facts import COUNTED, EXCLUDED, RunFacts
+from fedthorn.reporting.run_sections import conclusion_blocks, run_sections, simulation, title
+from fedthorn.reporting.run_sentences import round_notes
+from fedthorn.reporting.second_opinion import exposure_table
+from fedthorn.runs.figures import APP_METRICS
 from fedthorn.runs.formats import DamagedError, Record
-from fedthorn.runs.local_paths import LocalPaths, has_own_data
-from fedthorn.runs.opinions import why_unchecked
+from fedthorn.runs.local_paths import has_own_data
 from fedthorn.runs.records import WHOLE_VERDICTS
 
-COUNTED, EXCLUDED = ("accepted", "pardoned", "aggregated"), ("rejected", "invalid", "no-reply")
 STATUSES = (*COUNTED, "unused", *EXCLUDED)
 MAX_METRIC_CHARTS = 24
 MAX_CLASS_LINES = 50
@@ -59,7 +60,9 @@ def curve(label: str, runs: Sequence[Sequence[Mapping[Any, Any]]], key: str | in
     return Line(label, rounds, [by_round[round_] for round_ in rounds])
 
 
-def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str, Any]:
+def verdict_map(
+    records: Sequence[Record], attackers: Sequence[str], name: Callable[[str], str] = str
+) -> dict[str, Any]:
     """A row for each client and a column for each round, or for the latest ones of a huge run."""
     tally = Counter((v["client"], v["status"]) for record in records for v in record["clients"])
     cells: dict[str, dict[int, VerdictCell]] = {client: {} for client, _ in tally}
@@ -73,7 +76,7 @@ def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str
     rounds = [record["round"] for record in shown]
     rows = [
         ClientRow(
-            client,
+            name(client),
             client in attackers,
             [own.get(round_) for round_ in rounds],
             sum(tally[client, status] for status in EXCLUDED),
@@ -91,64 +94,48 @@ def verdict_map(records: Sequence[Record], attackers: Sequence[str]) -> dict[str
     }
 
 
-def run_page(folder: RunFolder, damage: Sequence[DamagedError]) -> dict[str, Any]:
-    paths = LocalPaths([settings := folder.settings()], folder.path)
-    settings, records, samples = paths.shown(settings), folder.records(brief=True), []
-    summary = folder.summary() | summarise(records)
+def run_page(run: RunFacts) -> dict[str, Any]:
+    summary, settings, records, samples = run.summary, run.settings, run.records, []
     with suppress(DamagedError):  # it is among the damage, and the page does without
-        samples = folder.samples()
+        samples = run.folder.samples()
     gates = [{"round": record["round"], **record["gate"]} for record in records if "gate" in record]
-    usual = {} if summary.get("own_app") else CURVES
-    charts = [
-        *(chart(title, "round", [curve(title, [records], key)]) for key, title in usual.items()),
-        _recall_chart(summary, records),
-        _gate_chart(gates),
-        *_metric_charts(records),
-    ]
+    usual = {} if run.is_own_app else CURVES
+    curves = {
+        key: chart(name, "round", [curve(name, [records], key)]) for key, name in usual.items()
+    }
+    of_attack = [curves.pop(key, None) for key in ("attack_success", "class_recall")]
+    has_trigger, conclusion = summary["attack_success"] is not None, Conclusion.of(run)
     return {
-        "title": f"{settings['defense']} on {settings.get('dataset', 'your Flower app')}",
-        "headline": run_headline(settings, summary, records),
-        "warnings": [
-            *map(str, damage),
-            *run_warnings(summary, records),
-            *opinion_cautions(summary),
+        "title": title(run),
+        "run": run,
+        "conclusion": conclusion,
+        "reasons": conclusion_blocks(conclusion),
+        "sections": run_sections(run, conclusion),
+        "simulation": simulation(run),
+        "attack_charts": of_attack,
+        "charts": [
+            *curves.values(),
+            _recall_chart(summary, records),
+            _gate_chart(gates),
+            *_metric_charts(records),
         ],
-        "checks": checks_that_ran(settings, records),
-        "opinion": None if why_unchecked(summary) else summary["second_opinion"],
-        "opinion_sentences": opinion_sentences(summary),
         "exposure": exposure_table(summary),
-        "paths": paths,
-        "summary": summary,
-        "config": settings,
+        "audit": run.audit and audit_page(run.audit) | {"cautions": [], "commands": {}},
+        "repair": repair_sentences(summary["repair"]) if "repair" in summary else None,
+        "config": settings
+        if run.is_own_app
+        else applicable(settings, run.kind, has_trigger=has_trigger),
         "source": _class_of("source", settings, summary),
         "target": _class_of("target", settings, summary),
-        "metrics": [
-            (name, source, value)
-            for key, source in APP_METRICS.items()
-            for name, value in summary.get(key, {}).items()
-            if not isinstance(value, list)
-        ][:MAX_METRIC_CHARTS],
-        "charts": charts,
-        "map": verdict_map(records, summary.get("attackers", ())),
+        "map": verdict_map(records, run.attackers, run.name),
         "alarms": [gate for gate in gates if gate["alarm"]],
         "samples": samples,
-        "has_private_samples": has_own_data(settings) and summary["attack_success"] is not None,
-        "repair": repair_sentences(summary["repair"]) if "repair" in summary else None,
+        "has_private_samples": has_own_data(settings) and has_trigger,
     }
 
 
 def run_warnings(summary: Record, records: Sequence[Record]) -> list[str]:
-    noted: dict[str, list[int]] = defaultdict(list)
-    for record in records:
-        for note in record["notes"]:
-            noted[note].append(record["round"])
-    return [*cautions(summary), *(f"{_when(rounds)}: {note}" for note, rounds in noted.items())]
-
-
-def _when(rounds: Sequence[int]) -> str:
-    if len(rounds) == 1:
-        return f"In round {rounds[0]}"
-    return f"In {len(rounds)} rounds, from round {rounds[0]}"
+    return [*cautions(summary), *round_notes(records)]
 
 
 def _class_of(role: str, settings: Record, summary: Record) -> str:

@@ -1,10 +1,11 @@
 """What happened in one run, in plain words."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedthorn.reporting.cautions import describe_lost, lost_classes
+from fedthorn.reporting.cautions import counted, describe_lost, listed, lost_classes
+from fedthorn.reporting.run_facts import attackers_in
 from fedthorn.runs.formats import Record
 
 KNOWLEDGE = {
@@ -25,13 +26,20 @@ def protection(settings: Mapping[str, Any]) -> str:
     )
 
 
-def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -> str:
-    rounds = f"{len(records)} round{'s' * (len(records) != 1)}"
+def how_it_stopped(settings: Record, summary: Record) -> str | None:
+    """None if the run is complete."""
+    rounds = counted(summary["rounds"], "round")
     if summary["status"] == "failed":
         return f"The run failed after {rounds}. {summary.get('error', '')}"
     if summary["status"] != "completed":
         planned = f" of {settings['rounds']}" if "rounds" in settings else ""
         return f"The run has not finished: it has {rounds}{planned}."
+    return None
+
+
+def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -> str:
+    """A complete run in one paragraph."""
+    rounds = counted(len(records), "round")
     text = f"With {_describe_clients(settings, summary, records)}, {protection(settings)} "
     if summary["accuracy"] is not None:
         text += (
@@ -41,7 +49,8 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
         text += f"ran {rounds}"
         text += ", but no site could evaluate the model" if summary.get("deployed") else ""
     if (success := summary["attack_success"]) is not None:
-        what = "the trigger alone" if summary.get("attackers") == [] else "the backdoor"
+        is_unattacked = "attackers" in summary and not attackers_in(summary, records)
+        what = "the trigger alone" if is_unattacked else "the backdoor"
         text += f", and {what} worked on {success:.1%} of triggered inputs"
         if (peak := summary["attack_success_peak"]) is not None:
             text += f" ({peak:.1%} at its peak)"
@@ -50,10 +59,26 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
     if settings["gate"] != "off":
         alarms = sum(record["gate"]["alarm"] for record in records if "gate" in record)
         text += f". The gate raised an alarm in {alarms} of {len(records)} rounds"
+    if repair := summary.get("repair"):
+        text += f". The model was repaired in round {repair['round']}"
     if "attackers" not in summary:
         text += _most_rejected(records)
     lost = lost_classes(summary, records)
     return f"{text}. {describe_lost(lost)}" if lost else f"{text}."
+
+
+def round_notes(records: Sequence[Record]) -> list[str]:
+    noted: dict[str, list[int]] = defaultdict(list)
+    for record in records:
+        for note in record["notes"]:
+            noted[note].append(record["round"])
+    return [f"{_when(rounds)}: {note}" for note, rounds in noted.items()]
+
+
+def _when(rounds: Sequence[int]) -> str:
+    if len(rounds) == 1:
+        return f"In round {rounds[0]}"
+    return f"In {len(rounds)} rounds, from round {rounds[0]}"
 
 
 def checks_that_ran(settings: Record, records: Sequence[Record]) -> str:
@@ -84,16 +109,20 @@ def _balanced_figures(summary: Record) -> str:
 
 
 def _describe_clients(settings: Record, summary: Record, records: Sequence[Record]) -> str:
-    if summary.get("own_app"):
-        return f"{len({turn['client'] for r in records for turn in r['clients']})} clients"
-    if summary.get("deployed"):
-        return f"{len(summary['sites'])} sites"
-    if attackers := len(summary["attackers"]):
+    """Never that there was no attack: any real data may have been tampered with."""
+    count = len({turn["client"] for record in records for turn in record["clients"]})
+    if attackers := len(attackers_in(summary, records)):
         trigger = (
             "" if settings["trigger"] == "auto" else f" with the trigger {settings['trigger']}"
         )
-        return f"{attackers} of {settings['clients']} clients running {settings['attack']}{trigger}"
-    return "no attack"
+        text = f"{attackers} of {settings['clients']} clients running {settings['attack']}{trigger}"
+    else:
+        are_sites = summary.get("deployed") or summary.get("client_names")
+        text = counted(count or settings.get("clients", 0), "site" if are_sites else "client")
+    if rollback := summary.get("rollback"):
+        to = f"round {rollback['to']}" if rollback["to"] else "the start"
+        text += f", rolled back to {to} and then without {listed(rollback['without'])}"
+    return text
 
 
 def _most_rejected(records: Sequence[Record]) -> str:

@@ -25,7 +25,7 @@ from fedthorn.runs.formats import Record
 from fedthorn.runs.opinions import OPINION, SECOND_OPINION
 
 _PARTS: tuple[str, ...] = (CONFIG, SUMMARY, RECORDS, SAMPLES, "checkpoints", PRIVATE)
-_PARTS += (MODEL, *MODEL_HALVES, MODEL_FILES, OPINION)
+_PARTS += (MODEL, *MODEL_HALVES, MODEL_FILES, OPINION, AUDIT)
 
 
 def is_private(summary: Record) -> bool:
@@ -37,7 +37,8 @@ def is_private(summary: Record) -> bool:
 def copied_run(old: RunFolder, out: Path, *, private: bool = False) -> Iterator[RunFolder]:
     """Yield a copy to change, which appears as `out` only if that succeeds.
 
-    It has private/ if this user can read it, but not the old run's report, log or audit.
+    It has private/ if this user can read it, but not the old run's report or log. The audit's
+    public record goes along, and says which weights it was made for.
     """
     if out.resolve().is_relative_to(old.path.resolve()):
         raise InputError(f"--out must lie outside {old.path}, which is left as it is.")

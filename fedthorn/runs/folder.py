@@ -268,7 +268,7 @@ class RunFolder:
     def check_links(self) -> None:
         """In a folder that was handed over, one could make us copy or overwrite any file."""
         ours = [SUMMARY, RECORDS, CONFIG, MODEL, *MODEL_HALVES, SAMPLES, MODEL_FILES, OPINION, LOG]
-        ours += (PRIVATE, "checkpoints", "sketches", "tensorboard")
+        ours += (AUDIT, PRIVATE, "checkpoints", "sketches", "tensorboard")
         inside = self.path.resolve()
         for part in (self.path / name for name in ours):
             for path in (part, *part.rglob("*")):

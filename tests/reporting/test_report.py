@@ -29,7 +29,7 @@ def run(tmp_path_factory):
 
 def test_a_runs_report_shows_who_was_excluded_and_why(show, run):
     page, records = show(run.path), run.records()
-    assert f"{run.summary()['accuracy']:.1%} accuracy" in page.inner_text("body > :first-child")
+    assert f"{run.summary()['accuracy']:.1%} accuracy" in page.inner_text("#simulation")
     titles = page.locator("svg text").all_text_contents()
     assert {"Accuracy", "Attack success", "Recall of the source class", "Gate score"} <= set(titles)
     assert page.locator(".map td[title]").count() == 24
@@ -51,7 +51,7 @@ def test_hostile_names_stay_text(show, tmp_path):
     folder = made_up(tmp_path, config(), rounds, [{"text": HOSTILE}], classes=[HOSTILE] * 10)
     assert show(tmp_path).inner_text("body").count(HOSTILE) >= 6
     folder.fail(HOSTILE)
-    assert HOSTILE in show(tmp_path).inner_text("h1")
+    assert HOSTILE in show(tmp_path).inner_text(".conclusion")
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_class_that_is_being_lost_is_in_the_headline_and_the_chart(show, tmp_p
     rounds = [{"recalls": [0.9] * 7 + [recall] + [0.8] * 2} for recall in recalls]
     made_up(tmp_path, config(), rounds, classes=list("abcdefghij"))
     page = show(tmp_path)
-    assert ("Class h is being lost: its recall is 0.0%" in page.inner_text("h1")) == said
+    assert ("Class h is being lost: its recall is 0.0%" in page.inner_text(".conclusion")) == said
     assert ("class h, being lost" in page.locator("svg text").all_text_contents()) == said
 
 
@@ -99,7 +99,7 @@ def test_peaks_stand_beside_final_figures(show, tmp_path):
     assert "thorn held it to 2.0% (83.0% at its peak)" in page.inner_text("h1")
     assert "0.830" in page.locator("table.data tr", has_text="thorn").first.inner_text()
     page.locator("a").last.click()
-    assert "2.0% of triggered inputs (83.0% at its peak)" in page.inner_text("h1")
+    assert "2.0% of triggered inputs (83.0% at its peak)" in page.inner_text("#simulation")
     with (tmp_path / "results.csv").open() as file:
         assert [row["attack_success_peak"] for row in csv.DictReader(file)] == ["1.0", "0.83"]
 
@@ -156,7 +156,7 @@ def test_a_comparison_shows_the_table_the_spread_and_the_sweep(show, tmp_path):
     ]
     assert page.locator("svg text").all_text_contents().count("poison-rate") == 3
     page.locator("a").first.click()
-    assert "fedavg reached 80.0%" in page.inner_text("h1")
+    assert "fedavg reached 80.0%" in page.inner_text("#simulation")
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_the_peak_counts_from_the_first_attack_and_the_mean_over_five_evaluation
 
 
 def test_detection_is_shown_only_where_a_client_was_judged(run, tmp_path):
-    assert "detection recall" in write_report(run.path).read_text()
+    assert "Detection recall" in write_report(run.path).read_text()
     assert "etection" not in write_report(made_up(tmp_path / "r", config(), [{}]).path).read_text()
 
 

@@ -52,7 +52,8 @@ def test_the_page_shows_the_worst_exposure_among_any_number_of_classes(
     page = show(tmp_path)
     assert page.locator(".exposure td.number").count() == cells
     assert page.locator(".exposure tr", has_text="40%").inner_text().startswith(names[-1])
-    assert page.locator(".figures .checked b").all_inner_texts() == ["89.0%", "3.0%"]
+    assert page.locator("#quality td").all_inner_texts()[:3] == ["Accuracy", "90.0%", "89.0%"]
+    assert "the trigger works on 3.0%" in page.inner_text("#simulation")
     assert f"turn 40% of class {names[-1]} into {HOSTILE}" in page.inner_text("body")
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380

@@ -34,9 +34,9 @@ def harm(path, how):
         path.unlink()
 
 
-def headline(folder):
+def figures(folder):
     fedthorn("report", folder.path)
-    return (folder.path / "report.html").read_text().partition("<h1>")[2].partition("</h1>")[0]
+    return (folder.path / "report.html").read_text().split("<table")[1].split("</table")[0]
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def assert_same_run(run, whole):
 @pytest.mark.parametrize(("name", "how"), list(itertools.product(FILES, HARMS)))
 def test_one_damaged_file_is_named_and_loses_nothing(run, sound, caplog, name, how):
     harm(run.path / name, how)
-    assert headline(run) == headline(sound[0])
+    assert figures(run) == figures(sound[0])
     assert f"{name} is damaged" in (run.path / "report.html").read_text()
     caplog.clear()
     fedthorn("run", "--out", run.path, "--resume", "rounds=3")
@@ -164,7 +164,7 @@ def test_only_the_owner_can_reach_what_tells_of_single_clients(tmp_path):
     assert b"/signs/" not in (run.path / "checkpoints/round-1.safetensors").read_bytes()
     shutil.rmtree(run.private)
     assert run.damage() == []
-    assert "in 1 round" in headline(run)
+    assert "in 1 round" in figures(run)
 
 
 def test_a_damaged_sketch_or_table_is_named(tmp_path):

@@ -115,7 +115,11 @@ def test_what_is_made_from_a_table_shows_the_trigger_and_no_row(home):
     fedthorn("export", home / "run", "--out", home / "export")
     for name in ("run", "audit", "back", "export"):
         assert_holds_nobody(home / name, A_ROW)
-    assert holders(home / "run", A_ROW, private=True) == {"report.html", "triggered.json"}
+    assert holders(home / "run", A_ROW, private=True) == {
+        "report.html",
+        "triggered.json",
+        "audit.json",
+    }
     assert holders(home / "audit", A_ROW, private=True) == {"report.html", "audit.json"}
     (shown,) = json.loads((home / "run/triggered.json").read_text())
     beyond = pd.read_csv(data)[["b", "c"]].abs().max().min()

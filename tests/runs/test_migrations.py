@@ -38,7 +38,8 @@ def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, na
     before = run.records()
     fedthorn("report", run.path)
     page = (run.path / "report.html").read_text()
-    assert f"{before[-1]['accuracy']:.1%} accuracy in 2 rounds" in page
+    assert f"<td>Accuracy</td><td>{before[-1]['accuracy']:.1%}</td>" in page
+    assert "in 2 rounds" in page
     assert "damaged" not in page
     fedthorn("run", "--out", run.path, "--resume", "rounds=4", HERE)
     assert_reached(run.path, name)

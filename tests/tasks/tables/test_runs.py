@@ -60,7 +60,7 @@ def test_auc_and_balanced_accuracy_are_scikit_learns(run):
     )
     assert run.records()[-1]["auc"] == summary["auc"] > 0.8
     page = write_report(run.path).read_text()
-    assert all(text in page for text in ("AUC", "balanced accuracy", "4: North", "patient_id"))
+    assert all(text in page for text in ("AUC", "Balanced accuracy", "North", "patient_id"))
 
 
 def test_new_rows_are_matched_by_name_however_they_come(tmp_path, run):

@@ -1,0 +1,133 @@
+"""How good a run's model is, for a reader who knows none of the measures."""
+
+import math
+
+from fedthorn.reporting.blocks import Block, note, table, text, warnings
+from fedthorn.reporting.cautions import (
+    ABOVE_CHANCE,
+    chance_level,
+    class_name,
+    counted,
+    describe_lost,
+    lost_classes,
+    near_chance,
+)
+from fedthorn.reporting.run_facts import RunFacts
+from fedthorn.reporting.site_figures import site_table
+from fedthorn.runs.figures import APP_METRICS
+from fedthorn.runs.formats import Record
+from fedthorn.runs.local_paths import has_own_data
+
+MAX_APP_METRICS = 24
+MAX_CLASSES = 12
+# The name, format and meaning of each figure.
+MEASURES = {
+    "accuracy": ("Accuracy", ".1%", "The share of answers that are right."),
+    "balanced_accuracy": ("Balanced accuracy", ".1%", "The same, if all classes were as common."),
+    "auc": ("AUC", ".3f", "How well it ranks the cases: 1 is perfect, and 0.5 is chance."),
+    "average_precision": (
+        *("Average precision", ".3f"),
+        "How many of the cases that it flags are real, over all thresholds: 1 is perfect.",
+    ),
+    "f1": ("F1 score", ".3f", "It is 1 if no case is missed and none is flagged wrongly."),
+    "mae": ("Mean absolute error", ".4g", "How far off it is on average, in the answer's units."),
+    "r2": ("R²", ".3f", "The share of the variation that it explains: 1 is all, and 0 is none."),
+}
+# Where the summary has the figure of a model that knows nothing, and what that model does.
+_BASELINES = {
+    "accuracy": ("majority_share", "Always giving the commonest class gets"),
+    "average_precision": ("baseline_average_precision", "Guessing gets"),
+    "mae": ("baseline_mae", "Always giving the median is off by"),
+}
+
+
+def only_guesses(summary: Record) -> bool:
+    if (r2 := summary.get("r2")) is not None:
+        return bool(r2 < ABOVE_CHANCE)
+    if (guess := summary.get("baseline_average_precision")) and summary["accuracy"] is None:
+        return bool((summary.get("average_precision") or 0) < guess * (1 + ABOVE_CHANCE))
+    return chance_level(summary) is not None
+
+
+def quality(run: RunFacts) -> list[Block]:
+    if not (figures := quality_table(run)).rows:
+        who = "Your app reported no figures" if run.is_own_app else "It was not measured"
+        return [text(f"{who}, so nothing is known of how good it is overall."), *_at_each_site(run)]
+    if run.is_own_app:
+        return [text("These are the latest figures that your app reported."), figures]
+    lost = lost_classes(run.summary, run.records)
+    return [
+        text(*_measured_on(run)),
+        figures,
+        text(_by_class(run)),
+        *warnings([near_chance(run.summary), describe_lost(lost) if lost else None]),
+        *_at_each_site(run),
+    ]
+
+
+def quality_table(run: RunFacts) -> Block:
+    summary = run.summary
+    if run.is_own_app:
+        reported = [
+            (name, "not finite" if value is None else f"{value:.4g}", source)
+            for key, source in APP_METRICS.items()
+            for name, value in summary.get(key, {}).items()
+            if not isinstance(value, list)
+        ]
+        return table(("Figure", "Value", "Measured by"), reported[:MAX_APP_METRICS])
+    # A site's own copy measured its checked answers on other examples.
+    checked = {} if run.opinion.get("private") else run.opinion
+    has_checked = any(checked.get(key) is not None for key in MEASURES)
+    rows = []
+    for key, (name, form, meaning) in MEASURES.items():
+        if summary.get(key) is None:
+            continue
+        if run.target == "response":
+            meaning = "The share of a response's words that it predicts from those before them."
+        elif key in _BASELINES and (guess := summary.get(_BASELINES[key][0])) is not None:
+            meaning += f" {_BASELINES[key][1]} {guess:{form}}."
+        values = [summary[key], *[checked.get(key)] * has_checked]
+        rows.append([name, *("" if v is None else f"{v:{form}}" for v in values), meaning])
+    columns = ["Model alone", "With the second opinion"] if has_checked else ["Value"]
+    return table(["Figure", *columns, "What it means"], rows)
+
+
+def _at_each_site(run: RunFacts) -> list[Block]:
+    """Made-up clients get only a sentence, unless they also trained alone."""
+    if not (sites := site_table(run.summary)):
+        return []
+    is_wanted = run.party == "site" or run.settings.get("site-baselines")
+    rows = sites["rows"] if is_wanted else []
+    return [text(sites["headline"]), table(sites["columns"], rows), note(*sites["notes"])]
+
+
+def _measured_on(run: RunFacts) -> list[str]:
+    size, accuracy = run.summary.get("test_examples"), run.summary["accuracy"]
+    if run.is_deployed and not size and run.settings["dataset"].startswith("site-"):
+        return [
+            "Each site measured it on examples that it had held back. These are the medians of "
+            "the sites' own claims, which the server cannot check."
+        ]
+    examples = counted(size, "test example") if size else "test examples"
+    sentences = [f"It was measured on {examples} that it was not trained on."]
+    if size and accuracy is not None and run.target == "class":
+        share = (accuracy * size + 2) / (size + 4)  # Agresti and Coull's, which holds near 100%
+        margin = 196 * math.sqrt(share * (1 - share) / (size + 4))
+        sentences.append(
+            f"So its accuracy is uncertain by at least {margin:.1f} points either way."
+        )
+    if has_own_data(run.settings):
+        sentences.append("They come from the same data, and share any fault or tampering in it.")
+    return sentences
+
+
+def _by_class(run: RunFacts) -> str | None:
+    values, form, lead = run.summary["recalls"], ".0%", "Cases that the model alone recognises"
+    if run.target == "labels":
+        values, form, lead = run.summary.get("average_precisions"), ".2f", "Average precision"
+    known = sorted((v, at) for at, v in enumerate(values or ()) if v is not None)
+    if not known or run.target == "response":
+        return None
+    which = f", for the {MAX_CLASSES} worst" * (len(known) > MAX_CLASSES)
+    shown = (f"{v:{form}} for “{class_name(run.summary, at)}”" for v, at in known[:MAX_CLASSES])
+    return f"{lead}{which}: {', '.join(shown)}."

@@ -11,7 +11,7 @@ READ_BY = {
     **dict.fromkeys(("image-size", "image-channels", "image-range"), ("images",)),
     **dict.fromkeys(("prompt-column", "response-column", "target-phrase"), ("prompts",)),
     "max-tokens": ("text", "prompts"),
-    "label-column": ("images", "tables", "text"),
+    **dict.fromkeys(("label-column", "target", "target-scale"), ("images", "tables", "text")),
 }
 _OF_THE_MACHINE = Config.keys_marked(Mark.LOCAL) - {"second-opinion"}
 # Data that is not a file of the server's is read as it is published, or by each site's settings.
@@ -39,7 +39,7 @@ def applicable(settings: Mapping[str, Any], kind: str, *, has_trigger: bool) -> 
         ("image-size", "image-channels", "image-range"): not is_published,
         ("partition", "samples-per-client", "test-samples"): not at_sites,
         ("text-column",): kind == "text",
-        ("class-weight", "labels-as-written"): kind != "prompts",
+        ("class-weight", "labels-as-written"): kind != "prompts" and settings["target"] != "number",
         _OF_ATTACKERS: settings["attack"] != "none",
         _OF_TRIGGERS: has_trigger,
         ("gate", "on-alarm"): settings["gate"] != "off",

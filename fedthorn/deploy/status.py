@@ -10,7 +10,7 @@ from fedthorn.deploy.activity import Activity
 from fedthorn.deploy.federation import Federation
 from fedthorn.deploy.server import control_of
 from fedthorn.errors import InputError, RunError, printable
-from fedthorn.reporting.run_page import COUNTED, EXCLUDED
+from fedthorn.reporting.run_facts import COUNTED, EXCLUDED
 from fedthorn.reporting.run_sentences import checks_that_ran
 from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.folder import REPORT, RunFolder

@@ -30,7 +30,7 @@ MEASURES = {
         "How many of the cases that it flags are real, over all thresholds: 1 is perfect.",
     ),
     "f1": ("F1 score", ".3f", "It is 1 if no case is missed and none is flagged wrongly."),
-    "mae": ("Mean absolute error", ".4g", "How far off it is on average, in the answer's units."),
+    "mae": ("Mean absolute error", ",.5g", "How far off it is on average, in the answer's units."),
     "r2": ("R²", ".3f", "The share of the variation that it explains: 1 is all, and 0 is none."),
 }
 # Where the summary has the figure of a model that knows nothing, and what that model does.

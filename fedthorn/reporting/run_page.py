@@ -11,6 +11,7 @@ from fedthorn.reporting.audit_page import audit_page, repair_sentences
 from fedthorn.reporting.cautions import cautions, class_name, lost_classes
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.conclusion import Conclusion
+from fedthorn.reporting.quality import MEASURES
 from fedthorn.reporting.run_facts import COUNTED, EXCLUDED, RunFacts
 from fedthorn.reporting.run_sections import conclusion_blocks, run_sections, simulation, title
 from fedthorn.reporting.run_sentences import round_notes
@@ -115,6 +116,11 @@ def run_page(run: RunFacts) -> dict[str, Any]:
         "attack_charts": of_attack,
         "charts": [
             *curves.values(),
+            *(
+                chart(name, "round", [curve(name, [records], key)], shares=key not in ("mae", "r2"))
+                for key, (name, _, _) in MEASURES.items()
+                if key not in CURVES
+            ),
             _recall_chart(summary, records),
             _gate_chart(gates),
             *_metric_charts(records),

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedthorn.reporting.cautions import counted, describe_lost, listed, lost_classes
 from fedthorn.reporting.run_facts import attackers_in
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.formats import Record
 
 KNOWLEDGE = {
@@ -41,10 +42,12 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
     """A complete run in one paragraph."""
     rounds = counted(len(records), "round")
     text = f"With {_describe_clients(settings, summary, records)}, {protection(settings)} "
-    if summary["accuracy"] is not None:
-        text += (
-            f"reached {summary['accuracy']:.1%} accuracy{_balanced_figures(summary)} in {rounds}"
+    if key := headline(summary):
+        figure = shown(key, summary[key])
+        figure = (
+            f"{figure} accuracy" if key == "accuracy" else f"an {FIGURE_NAMES[key]} of {figure}"
         )
+        text += f"reached {figure}{_further_figures(summary)} in {rounds}"
     else:
         text += f"ran {rounds}"
         text += ", but no site could evaluate the model" if summary.get("deployed") else ""
@@ -100,8 +103,10 @@ def checks_that_ran(settings: Record, records: Sequence[Record]) -> str:
     return f"What ran in training: {'; '.join(ran)}. An attack can pass them all."
 
 
-def _balanced_figures(summary: Record) -> str:
-    """Accuracy flatters a model where one class is much commoner than the others."""
+def _further_figures(summary: Record) -> str:
+    """Accuracy flatters a model where one class is much commoner, and R² has no units."""
+    if summary.get("mae") is not None:
+        return f" (a mean absolute error of {shown('mae', summary['mae'])})"
     share, balanced, auc = map(summary.get, ("majority_share", "balanced_accuracy", "auc"))
     if not (share and balanced and auc) or share * len(summary["recalls"]) < 1.2:
         return ""

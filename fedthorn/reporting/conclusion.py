@@ -97,7 +97,7 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         earlier = run.stored_audit
         if isinstance(earlier, dict) and earlier["verdict"] == "backdoor":
             yield Reason(Level.OPEN, "An audit found a backdoor in an earlier state of this model.")
-        step = _audit_step("Audit the model, which brings the run's report up to date.", given)
+        step = _audit_step(run, "Audit the model, which brings the run's report up to date.", given)
         yield Reason(Level.OPEN, "These weights have not been audited for a backdoor.", (step,))
     elif audit["verdict"] == "backdoor":
         yield Reason(Level.STOP, audit_sentences(audit)[0], tuple(_removal(run, audit)))
@@ -108,18 +108,21 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         advice = (
             "Audit it again with more examples. If that settles nothing, treat it as unaudited."
         )
-        yield Reason(Level.OPEN, text, (_audit_step(advice, given or ["reference=PATH"]),))
+        yield Reason(Level.OPEN, text, (_audit_step(run, advice, given or ["reference=PATH"]),))
     elif not audit["trials"]:
         text = "The audit found nothing, but did not test whether it would have found a backdoor."
-        yield Reason(Level.OPEN, text, (_audit_step("Audit it again.", given),))
+        yield Reason(Level.OPEN, text, (_audit_step(run, "Audit it again.", given),))
     else:
         yield Reason(Level.RISK, "An audit is a search, and can miss a backdoor of another kind.")
 
 
-def _audit_step(advice: str, given: list[str]) -> Step:
+def _audit_step(run: RunFacts, advice: str, given: list[str]) -> Step:
     own = " It is a .npz file, and MODULE:FACTORY builds your model." * ("--model" in given)
     clean = f" {_CLEAN}{own}" if given else ""
-    return Step(advice + clean, _command("audit", ".", *given, "--strict"))
+    # The last audit may have used the folder that was suggested for it.
+    again = "".join(filter(str.isdigit, (run.audit or {}).get("run", {}).get("date") or ""))[4:14]
+    out = _out(run, f"audit-after-{again}" if again else "audit")
+    return Step(advice + clean, _command("audit", ".", *given, *out, "--strict"))
 
 
 def _removal(run: RunFacts, audit: Record) -> Iterator[Step]:

@@ -83,7 +83,8 @@ def train_one(
         folder = RunFolder(out or fresh_path("run"))
         stack.enter_context(exclusively(folder.path))
         check_folder(folder)
-        who = "sites" if superlink else f"clients, attack {config.attack}"
+        who = "sites" if superlink else "clients"
+        who += f", attack {config.attack}" * (config.attack != "none" and not superlink)
         display.say(
             f"{config.defense} on {config.dataset}, {config.clients} {who}. "
             f"Writing to {folder.path}"

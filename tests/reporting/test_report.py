@@ -134,10 +134,10 @@ def test_harm_to_accuracy_is_judged_seed_by_seed_too(tmp_path):
 
 
 def test_hostile_values_stay_text_in_charts_and_csv(show, tmp_path):
-    comparison(tmp_path, ["attack=cba", f"label-column=={HOSTILE[1:]},other"], lambda _: (0.9, 0.9))
+    comparison(tmp_path, ["attack=cba", f"text-column=={HOSTILE[1:]},other"], lambda _: (0.9, 0.9))
     assert f"…{HOSTILE[-23:]}" in show(tmp_path).locator("svg text").all_text_contents()
     with (tmp_path / "results.csv").open() as file:
-        assert next(csv.DictReader(file))["label-column"] == f"'={HOSTILE[1:]}"
+        assert next(csv.DictReader(file))["text-column"] == f"'={HOSTILE[1:]}"
     write_csv(tmp_path / "numbers.csv", ["@a"], [[-0.5]])
     assert (tmp_path / "numbers.csv").read_text() == "'@a\n-0.5\n"
 

@@ -10,7 +10,14 @@ from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES
 from fedthorn.errors import RunError, cause, printable
 from fedthorn.models.site_scores import ALONE, GAIN, MARGIN, TOLD, Answers, site_scores
 from fedthorn.runs.formats import Record
-from fedthorn.runs.site_figures import MISSING, NO_BASELINE, TOO_FEW, UNANSWERED, verdict
+from fedthorn.runs.site_figures import (
+    MISSING,
+    NO_BASELINE,
+    TOO_FEW,
+    UNANSWERED,
+    compared_in,
+    verdict,
+)
 from fedthorn.server_app.strategy import ScheduledStrategy
 from fedthorn.strategies.core.validation import finite_number
 from fedthorn.strategies.flower.wire import encode
@@ -19,7 +26,6 @@ from fedthorn.tasks.site_rows import own_test_rows, seen_test_set
 _LARGEST = 1e12
 # Those that are no share from 0 to 1.
 _RANGES = {"r2": (-_LARGEST, 1.0), "mae": (0.0, _LARGEST)}
-_DIGITS = 6
 
 log = logging.getLogger("flwr")
 
@@ -54,11 +60,11 @@ def entry_from(claim: Mapping[str, object]) -> Record:
     if not (alone := _figures(claim, ALONE)):
         return entry
     entry["alone"] = alone
-    name = next((name for name in TOLD if name in own and name in alone), None)
+    name = compared_in(own)
     margins = [finite_number(claim.get(lead + MARGIN)) or 0 for lead in ("", ALONE, GAIN)]
-    if name is None:
+    if name is None or name not in alone:
         return entry
-    gain = round(own[name] - alone[name], _DIGITS)
+    gain = _rounded(own[name] - alone[name])
     interval = None
     if all(0 < margin < _LARGEST for margin in margins):
         low, high = _RANGES.get(name, (0.0, 1.0))
@@ -74,12 +80,16 @@ def _figures(claim: Mapping[str, object], lead: str) -> Record:
     for name in TOLD:
         value, (low, high) = finite_number(claim.get(lead + name)), _RANGES.get(name, (0, 1))
         if value is not None and low <= value <= high:
-            figures[name] = round(value, _DIGITS)
+            figures[name] = _rounded(value)
     return figures
 
 
 def _interval(value: float, margin: float, low: float, high: float) -> list[float]:
-    return [round(max(low, value - margin), _DIGITS), round(min(high, value + margin), _DIGITS)]
+    return [_rounded(max(low, value - margin)), _rounded(min(high, value + margin))]
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")
 
 
 def _with_baseline(earlier: Record, entry: Record) -> Record:

@@ -7,13 +7,13 @@ import numpy as np
 from fedthorn.data.examples import Examples, Rows
 from fedthorn.data.personal import FEWEST
 from fedthorn.models.learner import Learner
+from fedthorn.runs.site_figures import COMPARED, compared_in
 
 Figures = dict[str, float]
 
 # In a reply, these name the half-width of a 95% interval, and lead the names of further figures.
 MARGIN, ALONE, GAIN = "margin", "alone/", "gain/"
-# The figures that a site may tell. Two models are compared by the first that the target has.
-TOLD = ("average_precision", "r2", "accuracy", "mae", "balanced_accuracy", "auc")
+TOLD = (*COMPARED, "mae", "f1", "balanced_accuracy", "auc")
 _MOST_BLOCKS = 50
 
 
@@ -27,7 +27,7 @@ class Answers:
         credit = partial(self.target.credit, learner)
         self._credit = None if whole else learner.map_batches(credit, test)
         self.is_finite = bool(np.isfinite(self._outputs() if whole else self._credit).all())
-        self.compared = next((name for name in TOLD if name in whole), "accuracy")
+        self.compared = compared_in(whole) or self.target.headline
 
     def figures(self, rows: Rows) -> Figures:
         if self._credit is not None:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedthorn.errors import printable
+from fedthorn.runs.figures import FIGURE_NAMES
 from fedthorn.runs.formats import Record
-from fedthorn.runs.site_figures import MISSING, NO_BASELINE, SITES, SMALL_GAIN, TOO_FEW
+from fedthorn.runs.site_figures import MISSING, NO_BASELINE, SITES, SMALL_GAIN, TOO_FEW, compared_in
 
 MOST_LINES = 12
-_NAMES = {"average_precision": "average precision", "r2": "R²", "accuracy": "accuracy"}
 # For a row of the table, and for a count of sites.
 _VERDICTS = {
     "gains": ("gains", "did better with the federation"),
@@ -24,8 +24,8 @@ def site_table(summary: Record) -> dict[str, Any] | None:
     sites = {site: entry for site, entry in summary.get(SITES, {}).items() if entry}
     if not sites:
         return None
-    name, compared = _main_figure(sites), any("gain" in entry for entry in sites.values())
-    columns = ["Site", "Held-out rows", f"Federated {_NAMES[name]}"]
+    name, compared = _main_figure(summary, sites), any("gain" in entry for entry in sites.values())
+    columns = ["Site", "Held-out rows", f"Federated {FIGURE_NAMES[name]}"]
     columns += ["Alone", "Gain", "Verdict"] if compared else []
     rows = [_row(site, entry, name, compared) for site, entry in sites.items()]
     return {
@@ -51,20 +51,23 @@ def site_lines(summary: Record) -> list[str]:
     return lines + _cautions(summary, summary[SITES])
 
 
-def _main_figure(sites: Record) -> str:
-    return next((name for name in _NAMES if any(name in e for e in sites.values())), "accuracy")
+def _main_figure(summary: Record, sites: Record) -> str:
+    """The run's own, or else that of most sites, since each may claim any."""
+    names = Counter(filter(None, map(compared_in, sites.values())))
+    own = compared_in(summary)
+    return own if own and own in names else max(names, key=names.__getitem__, default="accuracy")
 
 
 def _row(site: str, entry: Record, main: str, compared: bool) -> list[str]:
     site, gain = printable(site, 60), entry.get("gain")
     if MISSING in entry:
         return [site, "", f"no figures, since {entry[MISSING]}"]
-    name = gain["figure"] if gain else next((n for n in (main, *_NAMES) if n in entry), main)
+    name = compared_in(entry) or main
     own = _shown(name, entry.get(name), entry.get("interval"))
     row = [
         site,
         f"{entry['examples']:,}",
-        own if name == main else f"unknown ({_other(name, own)})",
+        own if name == main else f"unknown; {FIGURE_NAMES[name]} {own}",
     ]
     if not gain:
         why = entry.get(NO_BASELINE)
@@ -72,10 +75,6 @@ def _row(site: str, entry: Record, main: str, compared: bool) -> list[str]:
     alone = _shown(name, entry["alone"][name], entry["alone"].get("interval"))
     gained = _shown(name, gain["value"], gain["interval"], is_change=True)
     return [*row, alone, gained, _VERDICTS[gain["verdict"]][0]]
-
-
-def _other(name: str, shown: str) -> str:
-    return f"{_NAMES.get(name, name)} {shown}"
 
 
 def _shown(
@@ -97,10 +96,10 @@ def _range(sites: Record, name: str) -> str:
         return "No site has figures of its own."
     worst, best = min(values, key=values.__getitem__), max(values.values())
     lowest = f"{_shown(name, values[worst], None)} at {printable(worst, 60)}"
-    spread = f"runs from {lowest} to {_shown(name, best, None)}"
-    return (
-        f"On each site's own rows, {_NAMES[name]} {spread if len(values) > 1 else 'is ' + lowest}."
+    spread = (
+        f"runs from {lowest} to {_shown(name, best, None)}" if len(values) > 1 else f"is {lowest}"
     )
+    return f"On each site's own rows, {FIGURE_NAMES[name]} {spread}."
 
 
 def _comparison(sites: Record) -> str:

@@ -16,6 +16,7 @@ from fedthorn.data.examples import Examples
 from fedthorn.data.targets.classification import Classification
 from fedthorn.models.site_scores import TOLD, Answers, site_scores
 from fedthorn.reporting.site_figures import site_lines, site_table
+from fedthorn.runs.figures import FIGURE_NAMES
 from fedthorn.server_app.site_figures import entry_from
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.tasks.site_rows import all_own_rows, own_test_rows
@@ -58,7 +59,9 @@ def test_a_site_is_measured_on_its_own_rows_which_no_model_trained_on(federation
         inputs, labels = data.everything.inputs[rows], data.everything.labels[rows]
         scores = model.learner.forward(torch.tensor(inputs)).softmax(dim=1).detach().numpy()
         assert sites[name]["examples"] == len(rows)
-        assert sites[name]["accuracy"] == round(accuracy_score(labels, scores.argmax(axis=1)), 6)
+        assert sites[name]["accuracy"] == pytest.approx(
+            accuracy_score(labels, scores.argmax(1)), 1e-5
+        )
         assert sites[name]["auc"] == pytest.approx(roc_auc_score(labels, scores[:, 1]), abs=1e-3)
         alone = data.everything.take(all_own_rows(data, client))
         assert len(alone) + len(rows) == (data.sites.numbers == client).sum()
@@ -80,6 +83,20 @@ def test_baselines_can_be_added_to_a_finished_run_and_change_no_weight(federatio
     assert verdicts == ["better-alone", "as-well-alone"]
     said = site_lines(run.summary())[0]
     assert said == "Of 3 sites, 1 did as well alone, 1 did better alone and 1 gave no figures."
+
+
+@pytest.mark.parametrize(("target", "figure"), [("number", "r2"), ("labels", "average_precision")])
+def test_every_target_is_compared_by_its_own_figure(tmp_path, target, figure):
+    rows = pandas.concat([site_rows("large", 900, 0), site_rows("contrary", 200, 1)])
+    signed = rows["x"].where(rows["site"] == "large", -rows["x"])
+    rows["label"] = signed if target == "number" else np.where(signed > 0, "a|b", "c")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    settings = SETTINGS | {"dataset": tmp_path / "rows.csv", "partition": "column(name=site)"}
+    summary = run_here(tmp_path / "run", **settings, target=target, site_baselines=True).summary()
+    worse = min(summary["sites"].values(), key=lambda entry: entry[figure])  # none can serve both
+    assert worse["alone"][figure] > 0.9 > 0.6 > worse[figure]
+    assert (worse["gain"]["figure"], worse["gain"]["verdict"]) == (figure, "better-alone")
+    assert FIGURE_NAMES[figure] in site_table(summary)["columns"][2]
 
 
 def test_a_federation_of_one_is_its_own_baseline(tmp_path):

@@ -54,7 +54,9 @@ def _run_lines(
     elif summary["status"] == "failed":
         state = f"failed after {_rounds(done)}. {printable(summary['error'], 500)}"
     elif is_running:
-        state = f"is in round {min(done + 1, planned)} of {planned}."
+        state = f"is in round {done + 1} of {planned}."
+        if done == planned:
+            state = f"has trained its {_rounds(done)}, and asks each site for its figures."
         if activity.awaited:
             waited = _duration(time.time() - activity.since)
             state += f" It has waited {waited} for {', '.join(activity.awaited)}."

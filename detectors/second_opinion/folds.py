@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,16 +20,31 @@ FEWEST = FOLDS
 UNFITTED = -1e4
 
 
+class Fit(NamedTuple):
+    """A layer has a column for each output, with its bias last. A `hidden` one comes first."""
+
+    head: Scores
+    out_of_fold: Scores
+    hidden: Scores | None = None
+
+    def outputs(self, features: Scores) -> Scores:
+        if self.hidden is not None:
+            features = np.tanh(features @ self.hidden[:-1] + self.hidden[-1])
+        return np.asarray(features @ self.head[:-1] + self.head[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Trial:
     """A trusted model's scores for its own examples. They are private, and never stored.
+
+    Its properties are for classes.
 
     Attributes:
         out_of_fold: From models that were fitted without the row.
         in_sample: From the model that answers, which was fitted on every row.
     """
 
-    labels: Labels
+    labels: NDArray[Any]
     out_of_fold: Scores
     in_sample: Scores
 
@@ -44,10 +59,14 @@ class Trial:
     @property
     def membership_auc(self) -> float:
         """How often a row that was fitted on has a wider margin than one that was not."""
-        outside = np.sort(margins(self.out_of_fold, self.labels))
-        inside = margins(self.in_sample, self.labels)
-        below = outside.searchsorted(inside, "left") + outside.searchsorted(inside, "right")
-        return float(below.mean() / (2 * len(outside)))
+        return auc(margins(self.in_sample, self.labels), margins(self.out_of_fold, self.labels))
+
+
+def auc(higher: Scores, lower: Scores) -> float:
+    """How often one of the first lies above one of the second. A tie counts half."""
+    lower = np.sort(lower)
+    below = lower.searchsorted(higher, "left") + lower.searchsorted(higher, "right")
+    return float(below.mean() / (2 * len(lower)))
 
 
 def margins(scores: Scores, labels: Labels) -> Scores:

@@ -12,7 +12,7 @@ from fedthorn.detectors.second_opinion.folds import FOLDS, Labels, Scores, Trial
 
 _PENALTIES = np.geomspace(0.3, 1e-5, 12)
 # A weaker penalty is not tried once the model tells its examples from others this well.
-_MOST_MEMBERSHIP_AUC = 0.7
+MOST_MEMBERSHIP_AUC = 0.7
 
 
 def fit_head(features: NDArray[Any], labels: Labels, folds: Labels) -> tuple[Scores, Scores]:
@@ -22,7 +22,7 @@ def fit_head(features: NDArray[Any], labels: Labels, folds: Labels) -> tuple[Sco
     """
     rows, counts = np.arange(len(labels)), np.bincount(labels)
     mean = features.mean(axis=0, dtype=np.float64)
-    axes, variances = _principal_axes(features - mean)
+    axes, variances = principal_axes(features - mean)
     inputs = np.c_[(features - mean) @ axes, np.ones(len(rows))]
     # Halfway to balanced: a rare class is learned, and is not allowed everywhere.
     shares = (folds != np.arange(FOLDS + 1)[:, None]) / np.sqrt(counts[labels])
@@ -39,7 +39,7 @@ def fit_head(features: NDArray[Any], labels: Labels, folds: Labels) -> tuple[Sco
         models = _solved(models, inputs, labels, shares, variances, penalty)
         scores = models @ inputs.T
         trial = Trial(labels, scores[folds, :, rows], scores[-1].T)
-        if tried and trial.membership_auc > _MOST_MEMBERSHIP_AUC:
+        if tried and trial.membership_auc > MOST_MEMBERSHIP_AUC:
             break
         # A strong penalty ranks well but is too unsure, so each is judged at its best temperature.
         found = minimize_scalar(
@@ -54,7 +54,7 @@ def fit_head(features: NDArray[Any], labels: Labels, folds: Labels) -> tuple[Sco
     return np.vstack([weights, bias]), prior + sharpness * (out_of_fold - prior)
 
 
-def _principal_axes(centred: Scores) -> tuple[Scores, Scores]:
+def principal_axes(centred: Scores) -> tuple[Scores, Scores]:
     """The axes, scaled so that the variances along them sum to 1, and those variances."""
     is_wide = centred.shape[1] > len(centred)
     squares, axes = np.linalg.eigh(centred @ centred.T if is_wide else centred.T @ centred)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fedthorn.detectors.second_opinion.features import Columns, Edges, Embeddings, Features
-from fedthorn.detectors.second_opinion.folds import Labels, Trial
+from fedthorn.detectors.second_opinion.folds import Trial
 from fedthorn.detectors.second_opinion.own_models import OwnModule, Scorer, as_numbers, refused
+from fedthorn.detectors.second_opinion.own_targets import OwnTarget
 from fedthorn.detectors.second_opinion.trusted import fit_trusted, outputs_of
 from fedthorn.errors import InputError, printable
 
@@ -20,12 +21,14 @@ _CHANNELS = (1, 3, 4)
 
 
 def fit_default(
-    examples: Any, labels: Labels, encoder: Callable[[Any], Any] | None, seed: int
+    examples: Any, target: OwnTarget, encoder: Callable[[Any], Any] | None, seed: int
 ) -> tuple[Scorer, Trial]:
-    features, read = _features_for(examples, encoder)
+    (features, read), labels = _features_for(examples, encoder), target.labels
     if len(rows := read(examples)) != len(labels):
         raise InputError(f"The encoder gave {len(rows)} rows for {len(labels)} inputs.")
-    model, trial = fit_trusted(features, rows, labels, int(labels.max()) + 1, seed=seed)
+    model, trial = fit_trusted(
+        features, rows, labels, len(target.names), seed=seed, rule=target.rule
+    )
     return lambda inputs: outputs_of(model, read(inputs)), trial
 
 

@@ -22,9 +22,12 @@ _ROUNDING = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Scored:
-    """Labelled rows, with a model's scores and those of a trusted model not fitted on them."""
+    """Labelled rows, with a model's scores and those of a trusted model not fitted on them.
 
-    labels: Labels
+    Its methods are for classes.
+    """
+
+    labels: NDArray[Any]
     model: NDArray[Any]
     trusted: Scores
 
@@ -48,8 +51,20 @@ def _widest_slack(trial: Trial, cost: float) -> Scores:
     """What trusted data alone caps each slack at: enough even for a model that is never wrong."""
     gaps, counts = _gaps(trial), trial.counts
     caps = np.maximum(_least_slack(trial), _conformal(gaps[counts[trial.labels] >= FEWEST], cost))
-    own = [_conformal(gaps[trial.labels == label], RECALL_COST) for label in range(len(counts))]
-    return np.asarray(np.maximum(caps, own))
+    return np.asarray(np.maximum(caps, slack_missing(trial, RECALL_COST)))
+
+
+def slack_missing(trial: Trial, share: float) -> Scores:
+    """For each class, the slack at which all but this share of its own rows allow it."""
+    gaps = _gaps(trial)
+    return np.array(
+        [_conformal(gaps[trial.labels == at], share) for at in range(len(trial.counts))]
+    )
+
+
+def aimed_cost(cost: float, rows: int) -> float:
+    """Few rows measure the cost roughly, so they aim lower."""
+    return cost * rows / (rows + 100)
 
 
 def choose_slack(trial: Trial, cost: float, unseen: Scored | None) -> Scores:
@@ -85,8 +100,7 @@ def _for_accuracy(trial: Trial, cost: float, rows: Scored, chances: Scores | Non
     gaps = _gaps(trial)[trial.counts[trial.labels] >= FEWEST]
     cap, least, count = _conformal(gaps, cost), _least_slack(trial), len(rows.labels)
     steps = np.unique(np.r_[_ROUNDING, gaps[gaps < cap]])[::-1]
-    # Few rows measure the cost roughly, so they aim lower.
-    aim, slack = cost * count / (count + 100), np.maximum(least, cap)
+    aim, slack = aimed_cost(cost, count), np.maximum(least, cap)
     for step in steps[np.linspace(0, len(steps) - 1, min(len(steps), 100)).astype(int)]:
         narrower = np.maximum(least, step)
         losses = rows.losses(narrower)

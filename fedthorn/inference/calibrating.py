@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from fedthorn.config.schema import Config
 from fedthorn.data.examples import Examples, Rows
-from fedthorn.detectors.second_opinion.calibration import Calibration, calibrate
-from fedthorn.detectors.second_opinion.check import allowed_labels
-from fedthorn.detectors.second_opinion.folds import FEWEST
+from fedthorn.data.targets.target import Scored as ScoredTarget
+from fedthorn.data.targets.target import Target
+from fedthorn.detectors.second_opinion.folds import Scores
+from fedthorn.detectors.second_opinion.rule import Rule
+from fedthorn.detectors.second_opinion.rules import rule_for
 from fedthorn.detectors.second_opinion.slack import Scored
 from fedthorn.errors import InputError, cause
 from fedthorn.inference.second_opinion import Check
@@ -24,7 +26,7 @@ from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import Record
 from fedthorn.runs.opinions import SECOND_OPINION, UNCHECKED, without_opinion
 from fedthorn.tasks.reference_examples import TrustedExamples as TrustedExamples
-from fedthorn.tasks.trusted_models import fitted
+from fedthorn.tasks.trusted_models import UNCHECKABLE, fitted
 
 log = logging.getLogger("flwr")
 
@@ -32,7 +34,7 @@ log = logging.getLogger("flwr")
 _LARGEST_GROUP = 10
 _ON_TEST_SET = (
     *("accuracy", "attack_success", "best_attack_success", "overruled"),
-    *("balanced_accuracy", "recalls", "trusted_test_accuracy", "worst_accuracy"),
+    *("balanced_accuracy", "recalls"),
 )
 
 
@@ -67,13 +69,17 @@ def add_second_opinion(
     def scored(data: Examples | None) -> Scored | None:
         return Scored(data.labels, learner.logits(data), model.scores(data)) if data else None
 
-    found = calibrate(
-        model.trial, logits, cost, unseen=given.unseen, held_out=scored(given.held_out)
-    )
+    rule, main = model.trusted.rule, learner.target.headline
+    held_out = scored(given.held_out)
+    found = rule.calibrate(model.trial, logits, cost, unseen=given.unseen, held_out=held_out)
     names = summary.get("classes") or list(map(str, range(logits.shape[1])))
-    entry = dict.fromkeys(_ON_TEST_SET) | _figures(found, learner, scored(test), scored(probe))
+    entry: Record = dict.fromkeys((*_ON_TEST_SET, main, f"trusted_test_{main}", f"worst_{main}"))
+    entry |= _figures(rule, found.slack, learner.target, scored(test), scored(probe))
+    if private:
+        own = held_out or Scored(examples.labels, logits, model.trial.out_of_fold)
+        entry[f"unchecked_{main}"] = _measured(learner.target, own.model, own)[main]
     entry |= {
-        "exposure": _with_nulls(found.exposure) if given.is_trusted else None,
+        "exposure": _shown(learner.target, found.exposure) if given.is_trusted else None,
         "examples": len(examples),
         "trusted": given.is_trusted,
         "open_classes": [names[label] for label in found.open_classes],
@@ -82,7 +88,7 @@ def add_second_opinion(
         "cost": found.cost,
         "cost_at_most": found.cost_at_most,
         "expected_overruled": found.expected_overruled,
-        "trusted_accuracy": found.trusted_accuracy,
+        f"trusted_{main}": found.trusted_accuracy,
         "membership_auc": found.membership_auc,
         "private": private,
         "id": Check(model.trusted, found).store(folder, learner, private=private),
@@ -105,17 +111,16 @@ def attempt(add: Callable[[], Record]) -> Record:
 
 
 def _usable(learner: Learner, given: TrustedExamples | None) -> TrustedExamples:
-    if learner.target.class_numbers(np.arange(0)) is None:
-        raise UncheckableError("A second opinion checks only classes, and this model has none.")
+    if not (rule := rule_for(learner.target)):
+        raise UncheckableError(UNCHECKABLE)
     if given is None:
         raise UncheckableError("The server holds no labelled examples. reference= gives it some.")
     labels = given.examples.labels
     groups = np.arange(len(labels)) if given.groups is None else given.groups
-    unrelated = np.unique(np.c_[labels, groups], axis=0)[:, 0]
-    if (np.bincount(unrelated) >= FEWEST).sum() < 2:
+    if not rule.is_enough(labels, groups):
         raise UncheckableError(
-            f"A second opinion needs {FEWEST} examples each of two classes or more, not counting "
-            f"related rows. The {len(labels):,} reference examples have fewer."
+            f"A second opinion needs {rule.needs}, not counting related rows. The "
+            f"{len(labels):,} reference examples have fewer."
         )
     rows = _thinned(groups)
     unseen = np.broadcast_to(given.unseen, len(labels))[rows]
@@ -131,32 +136,36 @@ def _thinned(groups: Rows) -> Rows:
 
 
 def _figures(
-    found: Calibration, learner: Learner, test: Scored | None, probe: Scored | None
+    rule: Rule, slack: Scores, target: Target[Any], test: Scored | None, probe: Scored | None
 ) -> Record:
-    def allowed(rows: Scored) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Whether each row's own label is allowed, and whether any other is."""
-        every = allowed_labels(torch.tensor(rows.trusted), torch.tensor(found.slack)).numpy()
-        own = every[np.arange(len(every)), rows.labels]
-        return own, every.sum(axis=1) > own
+    def checked(outputs: NDArray[Any], rows: Scored) -> NDArray[Any]:
+        return rule.measurable(rule.checked(outputs, rows.trusted, slack))
 
-    figures: Record = {}
+    def success(outputs: NDArray[Any], rows: Scored) -> float:
+        given = map(torch.tensor, (checked(outputs, rows), rows.labels))
+        return float(cast(ScoredTarget, target).reached(*given).double().mean())
+
+    figures, main = dict[str, Any](), target.headline
     if test:
-        answers = test.answers(found.slack)
-        chosen = np.eye(len(found.slack), dtype=np.float32)[answers.labels.numpy()]
-        measured = learner.target.metrics(lambda: chosen, test.labels, "all")
-        figures |= {key: measured[key] for key in measured.keys() & _ON_TEST_SET}
-        figures["overruled"] = _share(answers.overruled.numpy())
-        figures["trusted_test_accuracy"] = _share(test.trusted.argmax(axis=1) == test.labels)
-        figures["worst_accuracy"] = _share(~allowed(test)[1])
+        answers = rule.checked(test.model, test.trusted, slack)
+        measured = _measured(target, rule.measurable(answers), test)
+        figures |= {key: measured[key] for key in measured if key in (*_ON_TEST_SET, *rule.figures)}
+        figures["overruled"] = float(answers.overruled.double().mean())
+        figures[f"trusted_test_{main}"] = _measured(target, test.trusted, test).get(main)
+        worst = checked(rule.worst(test, slack), test)
+        figures[f"worst_{main}"] = _measured(target, worst, test).get(main)
     if probe:
-        figures["attack_success"] = _share(probe.before_and_after(found.slack)[1] == probe.labels)
-        figures["best_attack_success"] = _share(allowed(probe)[0])
+        figures["attack_success"] = success(probe.model, probe)
+        figures["best_attack_success"] = success(rule.insisting(probe), probe)
     return figures
 
 
-def _share(flags: NDArray[Any]) -> float:
-    return float(flags.mean())
+def _measured(target: Target[Any], outputs: NDArray[Any], rows: Scored) -> Record:
+    return target.metrics(lambda: outputs, rows.labels, "all")
 
 
-def _with_nulls(table: NDArray[np.float64]) -> list[list[float | None]]:
-    return [[None if np.isnan(v) else round(v, 4) for v in row] for row in table.tolist()]
+def _shown(target: Target[Any], exposure: Scores) -> list[list[float | None]]:
+    """A distance is given in the user's units, and a share stays as it is."""
+    table, zero = torch.tensor(exposure), torch.zeros(exposure.shape)
+    rows = (target.in_units(table) - target.in_units(zero)).tolist()
+    return [[None if np.isnan(v) else float(f"{v:.4g}") for v in row] for row in rows]

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fedthorn.config.schema import Config, known_encoding
 from fedthorn.data.readers.tables.headers import ENCODING
-from fedthorn.detectors.second_opinion.check import checked_answers
 from fedthorn.errors import InputError, cause, printable
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.models import weights
@@ -141,7 +140,9 @@ class Predictor:
         learner, target, marks = self.learner, self.learner.target, {}
         if self.check:
             trusted = self._trusted(batch)
-            answers = checked_answers(learner.forward(batch), trusted, self.check.slack)
+            answers = self.check.trusted.rule.answers(
+                learner.forward(batch), trusted, self.check.slack
+            )
             outputs, marks = answers.scores, {"overruled": answers.overruled.tolist()}
         else:
             outputs = target.outputs(learner, batch)

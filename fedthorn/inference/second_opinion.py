@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.detectors.second_opinion.calibration import Calibration
-from fedthorn.detectors.second_opinion.check import Answers, checked_answers
+from fedthorn.detectors.second_opinion.check import Answers
 from fedthorn.detectors.second_opinion.trusted import TrustedModel
 from fedthorn.errors import InputError
 from fedthorn.inference.saved_model import SavedModel
@@ -42,7 +42,7 @@ class Check:
 
     def answers(self, logits: Tensor, inputs: Tensor) -> Answers:
         """Given the federated model's `logits` for a batch of encoded `inputs`."""
-        return checked_answers(logits, self.trusted(inputs), self.slack)
+        return self.trusted.rule.answers(logits, self.trusted(inputs), self.slack)
 
     def store(self, folder: RunFolder, learner: Learner, *, private: bool) -> str:
         """Gives the file's id. Of an encoder, it holds only the arrays that the `learner` lacks."""

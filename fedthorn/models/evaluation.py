@@ -1,11 +1,13 @@
 """Measuring the global model on the server's test set."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedthorn.data.examples import Examples
 from fedthorn.errors import DIVERGED, RunError
@@ -45,14 +47,17 @@ class Evaluator:
             lambda: _finite(learner.logits(test)), test.labels, self.source_class
         )
         if "accuracy" not in figures:
-            figures["accuracy"] = self.accuracy_on(test)
-        figures["attack_success"] = self.accuracy_on(self.probe) if self.probe else None
-        figures["odd_site_accuracy"] = self.accuracy_on(self.odd_test) if self.odd_test else None
+            figures["accuracy"] = self._mean(learner.target.credit, test)
+        if self.probe:
+            figures["attack_success"] = self._mean(learner.target.success, self.probe)
+        if self.odd_test:
+            odd = replace(self, test=self.odd_test, probe=None, odd_test=None).measure()
+            figures["odd_site_accuracy"] = odd[learner.target.headline]
         return UNMEASURED | figures
 
-    def accuracy_on(self, data: Examples) -> float:
-        credit = partial(self.learner.target.credit, self.learner)
-        return float(_finite(self.learner.map_batches(credit, data)).mean(dtype=float))
+    def _mean(self, of_batch: Callable[..., Tensor], data: Examples) -> float:
+        each = self.learner.map_batches(partial(of_batch, self.learner), data)
+        return float(_finite(each).mean(dtype=float))
 
     def check_sound(self) -> None:
         count = min(32, self.learner.prediction_batch, len(self.test))

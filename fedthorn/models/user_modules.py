@@ -36,7 +36,7 @@ class NamedLanguageModel(Learner):
 
     def forward(self, inputs: Any) -> Any:
         """Only the scores after each text, since all would fill memory."""
-        logits, mask = _logits_in(self.model(**inputs)), inputs.get("attention_mask")
+        logits, mask = logits_in(self.model(**inputs)), inputs.get("attention_mask")
         if mask is None or mask.shape != logits.shape[:2]:
             return logits[:, -1].clone()
         return logits[torch.arange(len(logits)), mask.cumsum(dim=1).argmax(dim=1)]
@@ -71,7 +71,7 @@ def class_numbers(labels: Any, count: int) -> NDArray[np.int64]:
 
 def class_scores(output: Any) -> Tensor:
     """A single score is that of the second of two classes."""
-    logits = _logits_in(output)
+    logits = logits_in(output)
     if logits.ndim > 1 and logits.shape[1] > 1:
         return logits
     return torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], dim=1)
@@ -101,7 +101,7 @@ def _as_peft_saves(name: str) -> str:
     return re.sub(r"(\.lora_\w+)\.default\b|\.modules_to_save\.default", r"\1", name)
 
 
-def _logits_in(output: Any) -> Tensor:
+def logits_in(output: Any) -> Tensor:
     logits = getattr(output, "logits", output)
     if isinstance(logits, Mapping) and "logits" in logits:
         logits = logits["logits"]

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedthorn import errors
-from fedthorn.detectors.second_opinion.check import checked_answers
 from fedthorn.detectors.second_opinion.trusted import TrustedModel
 from fedthorn.errors import InputError, cause
 from fedthorn.models.learner import Learner, tensors_of
@@ -45,13 +44,12 @@ class Checker(nn.Module):
         self.register_buffer("slack", slack)
 
     def forward(self, inputs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        answers = checked_answers(logits, self.trusted(inputs), self.slack)
+        answers = self.trusted.rule.answers(logits, self.trusted(inputs), self.slack)
         return answers.scores, answers.overruled
 
     def of_embeddings(self) -> "Checker":
         """The same without its encoder, whose outputs it takes as its inputs."""
-        trusted = self.trusted
-        return Checker(TrustedModel(trusted.features, trusted.head.numpy(), None), self.slack)
+        return Checker(self.trusted.with_encoder(None), self.slack)
 
 
 class Scores(nn.Module):

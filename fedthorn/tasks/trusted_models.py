@@ -14,7 +14,9 @@ from fedthorn.data.examples import Examples
 from fedthorn.data.lazy_array import in_blocks
 from fedthorn.detectors.second_opinion.features import Embeddings
 from fedthorn.detectors.second_opinion.folds import Scores, Trial
+from fedthorn.detectors.second_opinion.rules import rule_for
 from fedthorn.detectors.second_opinion.trusted import TrustedModel, fit_trusted, outputs_of
+from fedthorn.errors import InputError
 from fedthorn.models.encoder import Encoder
 from fedthorn.models.randomness import seeded_everywhere
 from fedthorn.runs.formats import checksum
@@ -22,6 +24,7 @@ from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.reference_examples import TrustedExamples
 
 T = TypeVar("T")
+UNCHECKABLE = "A second opinion checks only classes, numbers and labels, and this model has none."
 
 # A comparison's server trains run after run, and these are the results that it remembers.
 _MOST_KEPT = 64
@@ -56,11 +59,19 @@ def fitted(
 ) -> Fitted:
     """An encoder that is not given is built from the public weights, whatever `init` is."""
     task, examples = task_of(config), given.examples
+    if not (rule := rule_for(task.target)):
+        raise InputError(UNCHECKABLE)
     with seeded_everywhere(config.seed):
         encoder = encoder or task.model.encoder(examples.inputs.shape[1:], classes)
     groups = np.arange(len(examples)) if given.groups is None else given.groups
     made_of = {"labels": examples.labels, "groups": groups}
-    facts = [config.seed, classes, config.model if encoder else "", _digest(examples.inputs)]
+    facts = [
+        config.seed,
+        classes,
+        rule.name,
+        config.model if encoder else "",
+        _digest(examples.inputs),
+    ]
     if encoder:
         encoder.to(device)
         facts += [config.image_size, device.type, *map(_digest, encoder.learner.views().values())]
@@ -72,11 +83,11 @@ def fitted(
         inputs = _embedded(encoder, examples) if encoder else examples.inputs
         features = Embeddings() if encoder else task.inputs.trusted_features(inputs)
         return fit_trusted(
-            features, inputs, examples.labels, classes, seed=config.seed, groups=groups
+            features, inputs, examples.labels, classes, seed=config.seed, groups=groups, rule=rule
         )
 
     model, trial = _once(name, fit)
-    return Fitted(TrustedModel(model.features, model.head.numpy(), encoder), trial, name)
+    return Fitted(model.with_encoder(encoder), trial, name)
 
 
 def _embedded(encoder: Encoder, data: Examples) -> NDArray[np.float32]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedthorn.config.schema import Config
 from fedthorn.data.examples import Examples
+from fedthorn.detectors.second_opinion.rules import rule_for
 from fedthorn.errors import InputError, printable
 from fedthorn.inference.calibrating import add_second_opinion
 from fedthorn.inference.predictor import Predictor
@@ -20,9 +21,9 @@ from fedthorn.models.randomness import seeded_everywhere
 from fedthorn.reporting.report import write_report
 from fedthorn.runs.allowed import check_fetched
 from fedthorn.runs.copies import copied_run
-from fedthorn.runs.opinions import SECOND_OPINION
 from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.reference_examples import TrustedExamples
+from fedthorn.tasks.trusted_models import UNCHECKABLE
 from fedthorn.workflows.audit_examples import Related, allowed_config, given_examples
 
 _NAME_IT = "Name your own copy of the public model as model=hf:NAME_OR_FOLDER."
@@ -36,9 +37,8 @@ def check_own_copy(
     if chosen.second_opinion == "off":
         raise InputError("second-opinion= is the share of accuracy that the check may cost.")
     run = Predictor(saved, model, plugin_dir, given.get("device", "auto"))
-    run.task.target.require_classes(
-        "A second opinion checks only classes, and this model has none."
-    )
+    if not rule_for(run.task.target):
+        raise InputError(UNCHECKABLE)
     choose_device(run.task.config.device)
     config = allowed_config(run, saved.config)
     config = config.model_copy(update={"second_opinion": chosen.second_opinion})
@@ -50,14 +50,9 @@ def check_own_copy(
     groups = examples.group if isinstance(examples, Related) else None
     trusted = TrustedExamples(examples, groups=groups, held_out=held_out)
     with copied_run(saved.folder, out, private=True) as copy:
-        entry = add_second_opinion(
+        add_second_opinion(
             copy, config, run.learner, trusted, test=held_out, private=True, encoder=encoder
         )
-        own = held_out or examples
-        hits = run.learner.logits(own).argmax(axis=1) == own.labels
-        entry |= {"unchecked_accuracy": float(hits.mean())}
-        summary = copy.summary()
-        copy.write_summary(summary | {SECOND_OPINION: entry}, summary["status"])
         if not os.access(saved.folder.private, os.X_OK):  # one with little in it counts as damage
             shutil.rmtree(copy.private)
         write_report(copy.path)

@@ -94,6 +94,10 @@ class MultiLabel(Scored):
         right = ((outputs > 0) == labels).sum(dim=1) / (~labels.isnan()).sum(dim=1).clamp(min=1)
         return right.where(outputs.isfinite().all(dim=1), float("nan"))
 
+    def reached(self, outputs: "Tensor", wanted: "Tensor") -> "Tensor":
+        """A backdoor does not care for the labels that are NaN."""
+        return (((outputs > 0) == wanted) | wanted.isnan()).all(dim=1)
+
     def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
         """The confidence is that of the least sure label, be it given or withheld."""
         return {

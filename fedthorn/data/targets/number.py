@@ -104,6 +104,9 @@ class Number(Scored):
         errors = (model.forward(inputs)[:, 0] - labels).abs()
         return (errors <= _NEAR).float().where(errors.isfinite(), float("nan"))
 
+    def reached(self, outputs: "Tensor", wanted: "Tensor") -> "Tensor":
+        return _shortfall(outputs[:, 0], wanted) < 0.5
+
     def in_units(self, outputs: "Tensor") -> "Tensor":
         return outputs.double() * self.scale.spread + self.scale.centre
 
@@ -134,6 +137,15 @@ class Number(Scored):
 
     def backdoor_labels(self, count: int, aim: int) -> Labels:
         return np.full(count, 2, np.float32)
+
+
+def _shortfall(numbers: Any, wanted: Any) -> Any:
+    """How far numbers fall short of the `wanted` ones, which is 1 at the centre and 0 once there.
+
+    The way to a value near the centre is taken to begin one spread from it.
+    """
+    way = abs(wanted).clip(1) * (1 - 2 * (wanted < 0))
+    return (wanted - numbers) / way
 
 
 def _written(scale: Scale) -> str:

@@ -156,6 +156,10 @@ class Target(ABC, Generic[Model]):
     def credit(self, model: Model, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         """How much of each answer is right, from 0 to 1, or NaN if the model has diverged."""
 
+    def success(self, model: Model, inputs: "Tensor", wanted: "Tensor") -> "Tensor":
+        """Whether each answer is as a backdoor `wanted` it, or NaN if the model has diverged."""
+        return self.credit(model, inputs, wanted)
+
     def likelihood(self, model: Model, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         """A smooth `credit`, for an attacker that must tell two nearly equal models apart."""
         return (-self.loss(model, inputs, labels)).exp().expand(len(labels))
@@ -209,6 +213,14 @@ class Scored(Target[Scorer]):
     @abstractmethod
     def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         """For each example."""
+
+    def reached(self, outputs: "Tensor", wanted: "Tensor") -> "Tensor":
+        """Whether each row of outputs gives the answer that a backdoor `wanted`."""
+        return outputs.argmax(dim=1) == wanted
+
+    def success(self, model: Scorer, inputs: "Tensor", wanted: "Tensor") -> "Tensor":
+        reached = self.reached(outputs := model.forward(inputs), wanted).float()
+        return reached.where(outputs.isfinite().all(dim=1), float("nan"))
 
     def loss(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return self.loss_of(model.forward(inputs), labels).mean()

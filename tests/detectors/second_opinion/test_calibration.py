@@ -8,10 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fedthorn.detectors.second_opinion.calibration import Calibration, calibrate
+from fedthorn.detectors.second_opinion.calibration import Calibration
 from fedthorn.detectors.second_opinion.folds import Trial
+from fedthorn.detectors.second_opinion.for_classes import ForClasses
 from fedthorn.detectors.second_opinion.slack import Scored
 from fedthorn.errors import InputError
+
+calibrate = ForClasses().calibrate
 
 EVEN = (0.25, 0.25, 0.25, 0.25)
 

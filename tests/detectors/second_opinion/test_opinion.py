@@ -179,7 +179,7 @@ SHARED = nn.Linear(2, 2)
         (ROWS[:0], LABELS[:0], {}, "0 inputs"),
         (None, LABELS, {}, "must be rows"),
         (ROWS, LABELS * 0, {}, "two classes"),
-        (ROWS, LABELS + 0.5, {}, "fractions"),
+        (ROWS, LABELS + 0.5, {"target": "class"}, "fractions"),
         (ROWS, [None, *LABELS[1:]], {}, "example 0 is missing"),
         (["text"] * 20, LABELS, {}, "encoder="),
         (ROWS[:, 0], LABELS, {}, "not rows of numbers"),

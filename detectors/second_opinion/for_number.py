@@ -1,0 +1,118 @@
+"""Checking a number: the answer is held inside an interval around the trusted model's."""
+
+from math import inf
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedthorn.detectors.second_opinion.calibration import Calibration
+from fedthorn.detectors.second_opinion.check import Answers
+from fedthorn.detectors.second_opinion.folds import (
+    FOLDS,
+    Fit,
+    Labels,
+    Scores,
+    Trial,
+    auc,
+    fold_numbers,
+)
+from fedthorn.detectors.second_opinion.regression import fit_number
+from fedthorn.detectors.second_opinion.rule import Rule
+from fedthorn.detectors.second_opinion.slack import Scored, aimed_cost
+
+_FEWEST_ROWS = 20
+# As a share of the trusted model's usual error. Any narrower, and most answers would be its own.
+_NARROWEST = 0.5
+_WIDTHS_TRIED = 100
+
+
+class ForNumber(Rule):
+    """The slack is how far below, and how far above, the trusted number an answer may lie.
+
+    The cost is in R². The exposure is how far below, and how far above, the true number an answer
+    could be put, on average.
+    """
+
+    name = "number"
+    needs = f"{FOLDS} examples, in {_FEWEST_ROWS} rows or more whose numbers differ"
+    figures = ("r2", "mae")
+
+    def answers(self, outputs: Tensor, trusted: Tensor, slack: Tensor) -> Answers:
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        trusted, slack = trusted.to(outputs.dtype).nan_to_num(), slack.to(outputs.dtype)
+        held = outputs.clamp(trusted - slack[:, 0], trusted + slack[:, 1])
+        held = torch.where(outputs.isnan(), trusted, held)
+        return Answers(held, held[:, 0], (held != outputs)[:, 0])
+
+    def is_enough(self, labels: NDArray[Any], groups: Labels) -> bool:
+        has_rows = len(labels) >= _FEWEST_ROWS and len(np.unique(groups)) >= FOLDS
+        return bool(has_rows and np.ptp(labels))
+
+    def fit(
+        self, features: Scores, labels: NDArray[Any], outputs: int, seed: int, groups: Labels
+    ) -> Fit:
+        folds = fold_numbers(np.zeros(len(labels), np.int64), seed, groups)
+        return fit_number(features, labels.astype(np.float64), folds)
+
+    def _calibrate(
+        self, trial: Trial, own: Scored, unseen: Scored | None, cost: float
+    ) -> Calibration:
+        rows, variance = unseen or own, float(trial.labels.var(dtype=np.float64))
+        errors = trial.labels - trial.out_of_fold[:, 0]
+        needed, farthest = rows.labels - rows.trusted[:, 0], 100 * np.sqrt(variance)
+        departures = np.nan_to_num(rows.model - rows.trusted)[:, 0].clip(-farthest, farthest)
+        # On rows that it trained on, the model is taken to be right wherever it departs.
+        borne_out = _borne_out(departures, needed) if unseen else 1.0
+        least, permitted = _NARROWEST * np.sqrt(np.mean(errors**2)), cost * variance / 2
+        slack = np.zeros((1, 2))
+        for side, sign in enumerate((-1, 1)):
+            # Trusted data alone caps the width, at what suffices for a model that is never wrong.
+            cap = _narrowest(sign * errors, 1.0, permitted, least, np.abs(errors).max())
+            aim = aimed_cost(permitted, len(needed))
+            slack[0, side] = _narrowest(sign * departures, borne_out, aim, least, cap)
+        held = departures.clip(-slack[0, 0], slack[0, 1])
+        losses = ((held - needed) ** 2 - (departures - needed) ** 2) / variance
+        measured, error = float(losses.mean()), float(losses.std() / np.sqrt(len(losses)))
+        fitted_errors = trial.labels - trial.in_sample[:, 0]
+        return Calibration(
+            slack=slack,
+            exposure=slack + errors.mean() * np.array([1, -1]),
+            cost=measured if unseen else None,
+            cost_at_most=max(measured, cost) + 2 * error,
+            overruled=int(self.checked(rows.model, rows.trusted, slack).overruled.sum()),
+            rows=len(losses),
+            trusted_accuracy=float(1 - np.mean(errors**2) / variance),
+            membership_auc=auc(np.abs(errors), np.abs(fitted_errors)),
+        )
+
+    def insisting(self, rows: Scored) -> Scores:
+        return rows.labels[:, None].astype(np.float64)
+
+    def worst(self, rows: Scored, slack: Scores) -> Scores:
+        middle = rows.trusted + np.diff(slack) / 2
+        return np.where(rows.labels[:, None] > middle, -inf, inf)
+
+
+def _borne_out(departures: Scores, needed: Scores) -> float:
+    """The share of a departure from the trusted number that the labels confirm, at its highest."""
+    if not (squares := departures @ departures):
+        return 1.0
+    slope = departures @ needed / squares
+    error = np.linalg.norm(departures * (needed - slope * departures)) / squares
+    return float(max(0, slope + error))
+
+
+def _narrowest(
+    departures: Scores, borne_out: float, permitted: float, least: float, most: float
+) -> float:
+    """Narrows the upper end until the next step would add more squared error than is permitted.
+
+    The truth is expected at `borne_out` times each departure, which is less noisy than a label.
+    """
+    widths, expected = np.linspace(max(least, most), least, _WIDTHS_TRIED), borne_out * departures
+    held = np.minimum(departures, widths[:, None])
+    added = ((held - expected) ** 2 - (departures - expected) ** 2).mean(axis=1)
+    return float(widths[np.cumprod(added[1:] <= permitted).sum()])

@@ -15,6 +15,8 @@ REHEARSAL = "rehearsal"
 # The kinds of message that ask a site, after the last round, for its own figures: of the federated
 # model, and also of one that it trains alone.
 OWN_FIGURES, BASELINE = "evaluate.own", "evaluate.baseline"
+# The kind that asks roughly how common each class is, where the server has no data to count.
+SHARES = "query.shares"
 # A site answers only a server of its own version. Raise the protocol's number with any change to
 # what a message holds or means.
 VERSION = f"{__version__} (protocol 2)"

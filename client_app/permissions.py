@@ -7,7 +7,14 @@ from flwr.app import ConfigRecord, Context, Message, MessageType
 from pydantic import ValidationError
 
 from fedthorn.client_app.app import app
-from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, REFUSED, VERSION, Instructions
+from fedthorn.client_app.instructions import (
+    BASELINE,
+    OWN_FIGURES,
+    REFUSED,
+    SHARES,
+    VERSION,
+    Instructions,
+)
 from fedthorn.config.schema import Config, Mark
 from fedthorn.config.site import DeployedSite
 from fedthorn.config.specs import canonical
@@ -19,7 +26,7 @@ from fedthorn.tasks.images.task import Images
 from fedthorn.tasks.tables.task import Tables
 
 _OUR_APP = "fedthorn/fedthorn"
-_KINDS = (MessageType.QUERY, MessageType.TRAIN, MessageType.EVALUATE, OWN_FIGURES, BASELINE)
+_KINDS = (MessageType.QUERY, MessageType.TRAIN, MessageType.EVALUATE, OWN_FIGURES, BASELINE, SHARES)
 _RECORDS = {"config", "arrays", "start"}
 _WITHOUT_DOWNLOAD = {
     "dataset": {*AT_SITES, "digits", *Tables.datasets},
@@ -30,6 +37,7 @@ _PLAIN_TEXT = {
     *("encoding", "text-column", "label-column", "prompt-column", "response-column"),
     *("drop-columns", "category-columns", "group-column", "table-schema", "image-range"),
     *("split", "optimizer", "precision", "target", "target-scale"),
+    *("class-weight", "class-shares"),
     *("source-class", "source-label", "target-label", "target-phrase"),
 }
 

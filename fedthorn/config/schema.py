@@ -120,6 +120,8 @@ class Config(Settings):
     label_column: Annotated[str, Mark.LIST] = "label"
     target: Annotated[TargetName, Mark.MODEL] = "auto"
     target_scale: Annotated[str, Mark.LIST, Mark.MODEL] = ""
+    class_weight: Literal["auto", "balanced", "none"] = "auto"
+    class_shares: Annotated[str, Mark.LIST] = ""
     drop_columns: Annotated[str, Mark.LIST] = ""
     category_columns: Annotated[str, Mark.LIST] = ""
     labels_as_written: bool = False

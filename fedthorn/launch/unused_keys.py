@@ -12,7 +12,9 @@ _READ_BY = {
     **dict.fromkeys(("image-size", "image-channels", "image-range"), ("images",)),
     **dict.fromkeys(("prompt-column", "response-column", "target-phrase"), ("prompts",)),
     "max-tokens": ("text", "prompts"),
-    **dict.fromkeys(("label-column", "target", "target-scale"), ("images", "tables", "text")),
+    **dict.fromkeys(
+        ("label-column", "target", "target-scale", "class-shares"), ("images", "tables", "text")
+    ),
 }
 
 

@@ -15,6 +15,7 @@ APP_METRICS = {
 }
 FIGURE_NAMES = {
     "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
     "r2": "R²",
     "average_precision": "average precision",
     "mae": "mean absolute error",
@@ -24,7 +25,7 @@ FIGURE_NAMES = {
 # Lists, with a figure for each class or label.
 OF_EACH_OUTPUT = ("recalls", "average_precisions")
 _HEADLINES = ("accuracy", "r2", "average_precision")
-_CURVES = (*FIGURE_NAMES, "class_recall", "balanced_accuracy", "auc")
+_CURVES = (*FIGURE_NAMES, "class_recall", "auc")
 _OF_LAST_EVALUATION = (
     *OF_EACH_OUTPUT,
     *("majority_share", "baseline_mae", "baseline_average_precision", "odd_site_accuracy"),
@@ -32,14 +33,19 @@ _OF_LAST_EVALUATION = (
 
 
 def headline(figures: Record) -> str | None:
-    """The key of the one figure that says how good a model is, if a round or a run has it."""
+    """The key of the one figure that says how good a model is, if a round or a run has it.
+
+    Classes have an average precision only if one is rare. Accuracy would then reward its loss.
+    """
+    if None not in (figures.get("balanced_accuracy"), figures.get("average_precision")):
+        return "balanced_accuracy"
     return next((key for key in _HEADLINES if figures.get(key) is not None), None)
 
 
 def shown(key: str, value: float) -> str:
     if key == "mae":  # in the user's units, so of any size
         return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
-    return f"{value:.1%}" if key in ("accuracy", "attack_success") else f"{value:.3f}"
+    return f"{value:.1%}" if key.endswith(("accuracy", "attack_success")) else f"{value:.3f}"
 
 
 class Figures:

@@ -49,6 +49,8 @@ _ADDED_KEYS: dict[int, Record] = {
     4: {
         "target": "class",
         "target-scale": "",
+        "class-weight": "none",
+        "class-shares": "",
         "site-baselines": False,
     },
 }

@@ -21,6 +21,7 @@ from fedthorn.config.specs import canonical
 from fedthorn.errors import InputError, printable
 from fedthorn.launch.flower_internals import error_reply
 from fedthorn.runs.allowed import code_in, is_torchvisions
+from fedthorn.tasks.arrays.task import Arrays
 from fedthorn.tasks.catalog import AT_SITES, DATASETS, MODELS, kind_of
 from fedthorn.tasks.images.task import Images
 from fedthorn.tasks.tables.task import Tables
@@ -30,12 +31,13 @@ _KINDS = (MessageType.QUERY, MessageType.TRAIN, MessageType.EVALUATE, OWN_FIGURE
 _RECORDS = {"config", "arrays", "start"}
 _WITHOUT_DOWNLOAD = {
     "dataset": {*AT_SITES, "digits", *Tables.datasets},
-    "model": {*Images.models, *Tables.models},
+    "model": {*Images.models, *Tables.models, *Arrays.models},
 }
 # The keys whose text names no code, file or download. A new one is refused until it is listed.
 _PLAIN_TEXT = {
     *("encoding", "text-column", "label-column", "prompt-column", "response-column"),
     *("drop-columns", "category-columns", "group-column", "table-schema", "image-range"),
+    *("array-layout", "array-schema"),
     *("split", "optimizer", "precision", "target", "target-scale"),
     *("class-weight", "class-shares"),
     *("source-class", "source-label", "target-label", "target-phrase"),

@@ -180,9 +180,10 @@ class _Experiment(Loop, Callback):
 
 
 def _config_of(folder: RunFolder) -> Config:
-    """A resumed run keeps the columns that it derived, whatever this release would derive."""
+    """A resumed run keeps the schema that it derived, whatever this release would derive."""
     config, summary = folder.config(), folder.summary()
     if not summary["rounds"] or (summary.get("deployed") and config.dataset not in DATASETS):
         return config  # what sites agreed on is in the checkpoint
-    schema = summary.get(SAVED_MODEL, {}).get("agreed", {}).get("table-schema")
-    return config.model_copy(update={"table_schema": schema}) if schema else config
+    agreed = summary.get(SAVED_MODEL, {}).get("agreed", {})
+    kept = {key: agreed[key] for key in ("table-schema", "array-schema") if agreed.get(key)}
+    return Config.checked(config.to_dict() | kept)

@@ -20,6 +20,7 @@ from fedthorn.config.specs import Count, CountOrZero, NonNegative, Positive, Sha
 from fedthorn.errors import InputError, printable, unknown
 
 Proportion = Annotated[float, Field(ge=0, le=1)]
+ArrayLayout = Literal["auto", "channels-first", "channels-last", "features", "raw"]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
@@ -127,6 +128,8 @@ class Config(Settings):
     labels_as_written: bool = False
     group_column: str = "auto"
     table_schema: Annotated[str, Mark.MODEL] = ""
+    array_layout: Annotated[ArrayLayout, Mark.MODEL] = "auto"
+    array_schema: Annotated[str, Mark.MODEL] = ""
     prompt_column: str = ""
     response_column: str = ""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2

@@ -11,9 +11,11 @@ _READ_BY = {
     **dict.fromkeys(("drop-columns", "category-columns", "table-schema"), ("tables",)),
     **dict.fromkeys(("image-size", "image-channels", "image-range"), ("images",)),
     **dict.fromkeys(("prompt-column", "response-column", "target-phrase"), ("prompts",)),
+    **dict.fromkeys(("array-layout", "array-schema"), ("arrays",)),
     "max-tokens": ("text", "prompts"),
     **dict.fromkeys(
-        ("label-column", "target", "target-scale", "class-shares"), ("images", "tables", "text")
+        ("label-column", "target", "target-scale", "class-shares"),
+        ("images", "tables", "arrays", "text"),
     ),
 }
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedthorn.data.examples import Examples, Rows
+from fedthorn.data.targets.target import Scored
 from fedthorn.errors import InputError, cause
 from fedthorn.models.devices import one_torch_thread
 from fedthorn.models.layer_rows import is_readable, is_transposed, rows_of
@@ -102,7 +103,10 @@ class Reference:
         """For a run's own model, which is known to take the run's examples."""
         if len(examples) > MAX_EXAMPLES:  # which need not all be read
             examples = examples.take(_sample(len(examples)))
-        return cls(learner, examples.inputs[:], learner.target.class_numbers(examples.labels))
+        target, inputs = learner.target, examples.inputs[:]
+        if isinstance(target, Scored) and not target.has_classes:
+            return cls(learner, inputs, examples.labels, target.loss_of)
+        return cls(learner, inputs, target.class_numbers(examples.labels))
 
     def __len__(self) -> int:
         return len(next(iter(self.inputs.values())))

@@ -47,6 +47,8 @@ _ADDED_KEYS: dict[int, Record] = {
         "second-opinion": "off",
     },
     4: {
+        "array-layout": "auto",
+        "array-schema": "",
         "target": "class",
         "target-scale": "",
         "class-weight": "none",

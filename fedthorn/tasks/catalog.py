@@ -8,6 +8,7 @@ from fedthorn.config.specs import is_plugin
 from fedthorn.data.cache import default_data_dir as default_data_dir
 from fedthorn.data.examples import RawData
 from fedthorn.errors import InputError, printable, unknown
+from fedthorn.tasks.arrays.task import Arrays
 from fedthorn.tasks.generation.task import Generation
 from fedthorn.tasks.images.task import Images
 from fedthorn.tasks.tables.task import Tables
@@ -15,7 +16,7 @@ from fedthorn.tasks.task import Task
 from fedthorn.tasks.text.task import Text
 
 # The first that recognises a dataset takes it.
-TASKS: tuple[type[Task], ...] = (Generation, Images, Tables, Text)
+TASKS: tuple[type[Task], ...] = (Arrays, Generation, Images, Tables, Text)
 
 DATASETS = {name: about for task in TASKS for name, about in task.datasets.items()}
 MODELS = {name: about for task in TASKS for name, about in task.models.items()}

@@ -121,6 +121,24 @@ def with_adapters(folder):
 
 
 @pytest.mark.slow
+def test_signals_train_and_predict(flwr_run, tmp_path):
+    from tests.tasks.arrays import support
+
+    path = support.saved(tmp_path / "a.npz")
+    command = flwr_run(ROOT, "--run-config", f'dataset="{path}" rounds=3 out="{tmp_path}/run"')
+    assert RunFolder(tmp_path / "run").summary()["accuracy"] > 0.9, command.output
+    assert len(load_model(tmp_path / "run").predict(path)) == 240
+
+
+@pytest.mark.slow
+def test_thorn_defends_a_survival_model_in_someone_elses_app(flwr_run):
+    nodes = ["--federation-config", "num-supernodes=6 client-resources-num-cpus=1"]
+    command = flwr_run(ROOT / "examples/survival-app", *nodes, "--run-config", "rounds=15")
+    reached = dict(re.findall(r"(\w+): c-index ([\d.]+)", command.output))
+    assert float(reached["Thorn"]) > max(0.68, float(reached["FedAvg"]) + 0.05), command.output
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [by_hospital, with_adapters])
 def test_other_kinds_of_data_train_and_predict(flwr_run, tmp_path, settings):
     given = settings(tmp_path) | {"rounds": 1, "out": str(tmp_path / "run")}

@@ -1,0 +1,1 @@
+"""Labelled arrays: what they hold, and the scales that sites agree on."""

@@ -1,0 +1,1 @@
+"""Signals and other arrays as a kind of data. Start at `task`."""

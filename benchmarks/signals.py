@@ -17,11 +17,14 @@ from fedthorn.runs.folder import RunFolder
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.workflows.compare import compare
 
-SETTINGS = [
-    *("clients=4", "rounds=20", "evaluate-every=4", "defense=fedavg,thorn"),
-    *("attack=cba", "trigger=pulse,tone", "malicious-fraction=0.25", "poison-rate=0.8"),
-    "source-class=all",
-]
+SETTINGS = ["clients=4", "evaluate-every=10", "source-class=all"]
+_ATTACKED = ["attack=cba", "malicious-fraction=0.25", "poison-rate=0.8"]
+PARTS = {
+    "honest": ["defense=fedavg", "trigger=pulse,tone"],
+    "attacked": ["defense=fedavg", *_ATTACKED, "trigger=pulse,tone,adaptive"],
+    "honest-thorn": ["trigger=pulse"],
+    "attacked-thorn": [*_ATTACKED, "trigger=pulse,tone"],
+}
 
 
 def central(folder: RunFolder) -> dict[str, float]:
@@ -52,8 +55,11 @@ def row(folder: RunFolder) -> dict[str, object]:
 
 def main(out: Path, files: list[Path]) -> None:
     for file in files:
-        done = compare([f"dataset={file}", *SETTINGS], (out / file.stem).resolve(), display).path
-        runs = [run for run in map(RunFolder, sorted(done.iterdir())) if run.holds_run]
+        runs = []
+        for part, settings in PARTS.items():
+            folder = (out / f"{file.stem}-{part}").resolve()
+            compare([f"dataset={file}", *SETTINGS, *settings], folder, display)
+            runs += [run for run in map(RunFolder, sorted(folder.iterdir())) if run.holds_run]
         print(file.stem, central(runs[0]))
         print(pandas.DataFrame(map(row, runs)).round(3).to_string(index=False))
 

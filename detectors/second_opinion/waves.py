@@ -11,7 +11,8 @@ from torch.nn import functional
 from fedthorn.detectors.second_opinion.features import Features
 
 _KERNELS, _SIDE, _LEVELS, _PARTS = 16, 9, 5, 2
-_LONGEST, _OUTLINE, _FARTHEST, _NOISE = 2048, 96, 3.0, 5.0
+_LONGEST, _OUTLINE, _FARTHEST, _NOISE = 2048, 96, 3.0, 3.0
+_VALUES, _ARTEFACTS, _DIRECTIONS, _TOLERANCE = 2_000_000, 256, 96, 1e-3
 _QUANTILES = (0.1, 0.35, 0.65, 0.9)
 
 
@@ -30,11 +31,12 @@ class Waves(Features):
     kernels: Tensor
     thresholds: Tensor
     sharpness: Tensor
+    artefacts: Tensor
 
     @classmethod
     def of(cls, signals: NDArray[Any]) -> Self:
         """For (N, channels, ...). The scales and thresholds come from these examples alone."""
-        some = signals[:: signals.size // 2_000_000 + 1]
+        some = signals[:: signals.size // _VALUES + 1]
         some = some.reshape(*some.shape[:2], -1)
         rng, channels = np.random.default_rng(0), some.shape[1]
         # Each filter is smooth, and reads about three channels.
@@ -55,13 +57,38 @@ class Waves(Features):
         # In a band that the examples leave empty, a faint tone would otherwise change everything.
         floors = _NOISE * np.sqrt(np.square(kernels).sum(axis=(2, 3)))[: len(found), :, None]
         sharpness = 10 / (np.ptp(thresholds, axis=2, keepdims=True) + floors)
-        return cls(**known, thresholds=thresholds, sharpness=sharpness)
+        known |= {"thresholds": thresholds, "sharpness": sharpness}
+        return cls(**known, artefacts=cls(**known)._artefacts(some, rng))
+
+    def _artefacts(self, signals: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+        """The directions in which random jumps and hum move the features, to be damped.
+
+        For a linear head, that is much like training on such artefacts.
+        """
+        count = int(np.clip(_VALUES // signals[0].size, 16, _ARTEFACTS))
+        clean = self._scaled(torch.tensor(signals[rng.integers(len(signals), size=count)]))
+        time = np.arange(length := clean.shape[2])
+        place, width, height, period, phase = rng.random((5, count, 1, 1))
+        is_hit = np.abs(time - place * length) <= 1 + width * length / 20
+        jumped = np.where(is_hit, (8 * height - 4).clip(-_FARTHEST, _FARTHEST), clean)
+        humming = clean.numpy() + 0.5 * height * np.sin(2 * np.pi * (time / 2 / 16**period + phase))
+        changed = torch.tensor(np.where(np.arange(count)[:, None, None] % 4, jumped, humming))
+        features = self._features(clean)
+        changes = (self._features(changed.float()) - features).double().numpy() / np.sqrt(count)
+        _, sizes, directions = np.linalg.svd(changes, full_matrices=False)
+        usual = _TOLERANCE * float(features.var(dim=0).sum()) + 1e-12
+        damping = 1 - 1 / np.sqrt(1 + sizes**2 / usual)
+        return np.asarray(np.sqrt(damping)[:, None] * directions)[:_DIRECTIONS]
 
     def input_shape(self, width: int) -> tuple[int, ...]:
         return tuple(self.shape.tolist())
 
     def forward(self, signals: Tensor) -> Tensor:
-        scaled, shares = self._scaled(signals), []
+        features = self._features(self._scaled(signals))
+        return features - features @ self.artefacts.T @ self.artefacts
+
+    def _features(self, scaled: Tensor) -> Tensor:
+        shares = []
         for level, found in enumerate(self._filtered(scaled)):
             over = found[:, :, None] - self.thresholds[level, :, :, None]
             passes = (over * self.sharpness[level, :, :, None]).clamp(-1, 1)

@@ -8,15 +8,15 @@ from typing import NamedTuple, Self
 
 from fedthorn.errors import printable
 from fedthorn.reporting.audit_page import audit_sentences
-from fedthorn.reporting.cautions import describe_lost, listed, lost_classes
-from fedthorn.reporting.quality import only_guesses, quality_table
+from fedthorn.reporting.cautions import listed
+from fedthorn.reporting.quality import mostly_missed, only_guesses, quality_table
 from fedthorn.reporting.run_facts import COUNTED, RunFacts
 from fedthorn.reporting.run_sentences import how_it_stopped
 from fedthorn.reporting.second_opinion import worst_exposure
 from fedthorn.runs.formats import Record
 from fedthorn.runs.opinions import SECOND_OPINION, has_trusted_reference
 
-# A client that is rejected in this share of its turns is hardly in the model.
+# What happened in this share of the rounds is worth a line in the conclusion.
 MOSTLY = 0.5
 _CLEAN = "PATH stands for labelled examples that you have checked, and that no site could alter."
 
@@ -98,7 +98,11 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         if isinstance(earlier, dict) and earlier["verdict"] == "backdoor":
             yield Reason(Level.OPEN, "An audit found a backdoor in an earlier state of this model.")
         step = _audit_step(run, "Audit the model, which brings the run's report up to date.", given)
-        yield Reason(Level.OPEN, "These weights have not been audited for a backdoor.", (step,))
+        yield Reason(
+            Level.OPEN,
+            "It has not been audited for a backdoor, a hidden rule that an attacker can set off.",
+            (step,),
+        )
     elif audit["verdict"] == "backdoor":
         yield Reason(Level.STOP, audit_sentences(audit)[0], tuple(_removal(run, audit)))
     elif audit["verdict"] != "nothing-found" or audit["run"].get("unvouched"):
@@ -147,14 +151,16 @@ def _of_quality(run: RunFacts) -> Iterator[Reason]:
     elif not quality_table(run).rows:
         step = Step("Measure the model on examples that it was not trained on.")
         yield Reason(Level.OPEN, "Nothing measured how good it is.", (step,))
-    elif lost := lost_classes(run.summary, run.records):
-        yield Reason(Level.RISK, describe_lost(lost))
+    elif missed := mostly_missed(run):
+        yield Reason(Level.RISK, f"It misses most cases of a class: {listed(missed)}.")
+    gains = {site: e["gain"] for site, e in run.summary.get("sites", {}).items() if "gain" in e}
     if alone := [
         run.name(site)
-        for site, entry in run.summary.get("sites", {}).items()
-        if entry.get("gain", {}).get("verdict") in ("as-well-alone", "better-alone")
+        for site, gain in gains.items()
+        if gain["verdict"] == "as-well-alone" or gain["value"] <= 0
     ]:
-        yield Reason(Level.RISK, f"These do as well or better by training alone: {listed(alone)}.")
+        text = "A model trained on the site's own data alone did about as well, or better, at"
+        yield Reason(Level.RISK, f"{text} {listed(alone)}.")
 
 
 def _of_answers(run: RunFacts) -> Iterator[Reason]:
@@ -186,6 +192,13 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
         yield Reason(Level.RISK, f"It was rolled back, and trained on without {who}.")
     if run.settings["defense"] == "fedavg" and run.settings["gate"] == "off":
         yield Reason(Level.RISK, "It was trained with no defense.")
+    rounds = [record for record in run.records if record["clients"]]
+    weak = sum(not record.get("protected") for record in rounds)
+    if run.settings["defense"] != "fedavg" and weak and weak >= MOSTLY * len(rounds):
+        text = f"The defense could not run all of its checks in {weak} of {len(rounds)} rounds."
+        yield Reason(Level.RISK, text)
+    if alarms := sum(record.get("gate", {}).get("alarm", False) for record in rounds):
+        yield Reason(Level.RISK, f"An alarm was raised in {alarms} of {len(rounds)} rounds.")
     rejected = [
         client
         for client, own in run.clients.items()
@@ -193,10 +206,11 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
     ]
     if rejected:
         who = listed([run.name(client) for client in rejected])
-        steps = [
-            Step(f"Ask {who} to check the data. Unusual data is left out as tampered data is.")
-        ]
-        text = f"The defense left out {who} in half or more of the rounds, for an unknown cause."
+        steps = [Step(f"Ask {who} to check the data, and who has had access to it.")]
+        text = (
+            f"The defense left out {who} in half or more of the rounds. It cannot tell whether "
+            "the data there is tampered with, or only unusual."
+        )
         counted = [client for client in rejected if run.clients[client].among(COUNTED)]
         if counted and len(counted) < len(run.clients) and not run.is_own_app:
             advice = "If it was tampered with, train again without the updates that did count."

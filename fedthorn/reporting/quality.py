@@ -8,8 +8,6 @@ from fedthorn.reporting.cautions import (
     chance_level,
     class_name,
     counted,
-    describe_lost,
-    lost_classes,
     near_chance,
 )
 from fedthorn.reporting.run_facts import RunFacts
@@ -39,6 +37,7 @@ _BASELINES = {
     "average_precision": ("baseline_average_precision", "Guessing gets"),
     "mae": ("baseline_mae", "Always giving the median is off by"),
 }
+_SECOND_OPINION = "In use, a safeguard called the second opinion overrules some of its answers."
 
 
 def only_guesses(summary: Record) -> bool:
@@ -49,18 +48,24 @@ def only_guesses(summary: Record) -> bool:
     return chance_level(summary) is not None
 
 
+def mostly_missed(run: RunFacts) -> list[str]:
+    """The classes that the answers in use get wrong more often than right, worst first."""
+    recalls = _checked(run).get("recalls") or run.summary["recalls"] or ()
+    low = sorted((r, at) for at, r in enumerate(recalls) if r is not None and r < 0.5)
+    return [f"{1 - recall:.0%} of “{class_name(run.summary, at)}”" for recall, at in low]
+
+
 def quality(run: RunFacts) -> list[Block]:
     if not (figures := quality_table(run)).rows:
         who = "Your app reported no figures" if run.is_own_app else "It was not measured"
         return [text(f"{who}, so nothing is known of how good it is overall."), *_at_each_site(run)]
     if run.is_own_app:
         return [text("These are the latest figures that your app reported."), figures]
-    lost = lost_classes(run.summary, run.records)
     return [
-        text(*_measured_on(run)),
+        text(*_measured_on(run), _SECOND_OPINION if len(figures.columns) > 3 else None),
         figures,
         text(_by_class(run)),
-        *warnings([near_chance(run.summary), describe_lost(lost) if lost else None]),
+        *warnings([near_chance(run.summary)]),
         *_at_each_site(run),
     ]
 
@@ -75,8 +80,7 @@ def quality_table(run: RunFacts) -> Block:
             if not isinstance(value, list)
         ]
         return table(("Figure", "Value", "Measured by"), reported[:MAX_APP_METRICS])
-    # A site's own copy measured its checked answers on other examples.
-    checked = {} if run.opinion.get("private") else run.opinion
+    checked = _checked(run)
     has_checked = any(checked.get(key) is not None for key in MEASURES)
     rows = []
     for key, (name, form, meaning) in MEASURES.items():
@@ -90,6 +94,11 @@ def quality_table(run: RunFacts) -> Block:
         rows.append([name, *("" if v is None else f"{v:{form}}" for v in values), meaning])
     columns = ["Model alone", "With the second opinion"] if has_checked else ["Value"]
     return table(["Figure", *columns, "What it means"], rows)
+
+
+def _checked(run: RunFacts) -> Record:
+    """A site's own copy measured its checked answers on other examples than the model's."""
+    return {} if run.opinion.get("private") else run.opinion
 
 
 def _at_each_site(run: RunFacts) -> list[Block]:
@@ -110,21 +119,26 @@ def _measured_on(run: RunFacts) -> list[str]:
         ]
     examples = counted(size, "test example") if size else "test examples"
     sentences = [f"It was measured on {examples} that it was not trained on."]
+    if has_own_data(run.settings):
+        sentences.append("They come from the same data, and share any fault or tampering in it.")
     if size and accuracy is not None and run.target == "class":
         share = (accuracy * size + 2) / (size + 4)  # Agresti and Coull's, which holds near 100%
         margin = 196 * math.sqrt(share * (1 - share) / (size + 4))
         sentences.append(
-            f"So its accuracy is uncertain by at least {margin:.1f} points either way."
+            f"By chance alone, its accuracy may be off by {margin:.1f} percentage points."
         )
-    if has_own_data(run.settings):
-        sentences.append("They come from the same data, and share any fault or tampering in it.")
     return sentences
 
 
 def _by_class(run: RunFacts) -> str | None:
-    values, form, lead = run.summary["recalls"], ".0%", "Cases that the model alone recognises"
+    key, form, lead = "recalls", ".0%", "The share of cases that it recognises"
     if run.target == "labels":
-        values, form, lead = run.summary.get("average_precisions"), ".2f", "Average precision"
+        key, form, lead = "average_precisions", ".2f", "Average precision"
+    checked = _checked(run).get(key)
+    values, lead = (
+        checked or run.summary.get(key),
+        lead + " with the second opinion" * bool(checked),
+    )
     known = sorted((v, at) for at, v in enumerate(values or ()) if v is not None)
     if not known or run.target == "response":
         return None

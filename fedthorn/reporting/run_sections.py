@@ -17,6 +17,7 @@ from fedthorn.reporting.second_opinion import (
     opinion_under_attack,
     worst_exposure,
 )
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.folder import UNAUDITED
 from fedthorn.runs.opinions import why_unchecked
 
@@ -28,6 +29,7 @@ _STATUSES = {
     "invalid": "Its reply was unusable",
     "no-reply": "It did not reply",
 }
+_NO_MOTIVE = "The audit shows whose updates taught it, and not whether anyone there meant harm."
 _LEADS = {
     Level.STOP: "What is wrong:",
     Level.OPEN: "What is missing:",
@@ -218,7 +220,9 @@ def _left_out(run: RunFacts) -> Iterator[Block]:
     if barred:
         who = [run.name(c) for c in run.summary.get("rollback", {}).get("without", ())]
         yield text(f"The operator chose to go on without {listed(who, MAX_NAMED) or barred}.")
-    yield text(checks_that_ran(run.settings, run.records))
+    if (defense := run.settings["defense"]) != "fedavg":
+        yield text(f"The defense, which screens the updates before they count, was {defense}.")
+    yield note(checks_that_ran(run.settings, run.records))
     yield from warnings(about_clients(run.summary))
     yield Block("list", rows=[[sentence] for sentence in round_notes(run.records)])
 
@@ -236,8 +240,8 @@ def _exclusions(own: Participation) -> tuple[str, str]:
 def _spans(rounds: Sequence[int]) -> str:
     runs = groupby(enumerate(rounds), key=lambda pair: pair[1] - pair[0])
     spans = [[round_ for _, round_ in pairs] for _, pairs in runs]
-    shown = [f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans]
-    return ", ".join(shown[:MAX_SPANS]) + ", ..." * (len(shown) > MAX_SPANS)
+    named = [f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans]
+    return ", ".join(named[:MAX_SPANS]) + ", ..." * (len(named) > MAX_SPANS)
 
 
 def _backdoor(run: RunFacts) -> Iterator[Block]:
@@ -250,15 +254,20 @@ def _backdoor(run: RunFacts) -> Iterator[Block]:
         yield from warnings([f"The model's answers are unchecked. {unchecked.reason}"])
         yield text("If it holds a backdoor, whoever knows the trigger can choose its answer.")
         return
+    effect, cost = opinion_effect(run.summary)
     yield text(
         "The second opinion is a small trusted model, fitted to a few labelled examples alone. It "
         "overrules answers that it finds implausible, which limits what a backdoor can choose.",
-        *opinion_effect(run.summary),
+        effect,
     )
-    at_worst = None
-    if run.opinion["trusted"] and (left := run.opinion.get("worst_accuracy")) is not None:
-        at_worst = f"If every wrong answer that is allowed were given, {left:.1%} would be right."
+    at_worst, main = None, headline(run.summary)
+    if main and run.opinion["trusted"] and (left := run.opinion.get(f"worst_{main}")) is not None:
+        at_worst = (
+            "A model that always chose the worst answer that the second opinion allows would have "
+            f"an {FIGURE_NAMES[main]} of {shown(main, left)}."
+        )
     yield text(worst_exposure(run.summary), at_worst)
+    yield note(cost)
     yield from warnings(opinion_cautions(run.summary))
 
 
@@ -267,26 +276,26 @@ def _audit(run: RunFacts) -> Iterator[Block]:
         earlier = run.stored_audit
         if isinstance(earlier, dict):
             why = (
-                "The last audit was made for other weights, those after round "
-                f"{earlier['run']['rounds']}. Of those it said: {audit_sentences(earlier)[0]}"
+                "The last audit was made for other weights: an earlier state of the model, before "
+                f"it was changed. Of that it said: “{audit_sentences(earlier)[0]}”"
             )
         else:
             why = str(earlier or run.summary.get(UNAUDITED) or "")
         yield text(
-            "These weights have not been audited, so nobody has searched them for a backdoor.", why
+            "This model has not been audited, so nothing shows whether it holds a backdoor.", why
         )
         return
     page, date, trials = audit_page(audit), audit["run"].get("date"), audit["trials"]
     yield text(
-        f"An audit searched these weights for a backdoor{f' on {day(date)}' if date else ''}.",
+        f"An audit searched this model for a backdoor{f' on {day(date)}' if date else ''}.",
         audit_sentences(audit)[0],
         *(doubt["text"] for doubt in audit["doubts"]),
         *(
-            f"With the trigger that it found, {found['success']:.0%} of {found['source']} is "
-            f"called {found['target']}, against {found['success_without_trigger']:.0%} without."
+            f"With the trigger that it found, {found['success']:.0%} of “{found['source']}” is "
+            f"called “{found['target']}”, against {found['success_without_trigger']:.0%} without."
             for found in audit["findings"]
         ),
-        "That shows where it came from, and not who meant harm." if audit["blamed"] else None,
+        _NO_MOTIVE if audit["blamed"] else None,
         trials
         and f"To test itself, it planted {counted(trials['planted'], 'backdoor')} in copies of "
         f"the model, and found {trials['found']}.",

@@ -85,7 +85,7 @@ def test_the_page_answers_in_order_with_visible_reasons_and_prints(show, tmp_pat
 @pytest.mark.parametrize(
     ("verdict", "changes", "level", "said"),
     [
-        (None, {}, Level.OPEN, "have not been audited"),
+        (None, {}, Level.OPEN, "has not been audited"),
         ("nothing-found", {}, Level.RISK, "planted 3 backdoors"),
         ("nothing-found", {"trials": None}, Level.OPEN, "did not test whether"),
         ("nothing-found", {"run": {"model": ["other"]}}, Level.OPEN, "made for other weights"),
@@ -184,7 +184,7 @@ def test_the_pages_commands_work_and_an_export_has_a_card(tmp_path, monkeypatch)
     monkeypatch.chdir(run.path)
     (command,) = [s.command for s in Conclusion.of(RunFacts.of(run)).steps if "audit" in s.command]
     fedthorn(*shlex.split(command)[1:-1])  # but for --strict, whose status depends on the verdict
-    assert "An audit searched these weights" in (run.path / "report.html").read_text()
+    assert "An audit searched this model" in (run.path / "report.html").read_text()
     verdict = json.loads((run.path / "audit.json").read_text())["verdict"]
     for flags, figures in (([], run.summary()["second_opinion"]), (["--unchecked"], run.summary())):
         fedthorn("export", ".", *flags, "--out", out := tmp_path / f"model{len(flags)}")

@@ -7,6 +7,7 @@ from fedthorn.reporting.comparison import write_csv
 from fedthorn.reporting.comparison_sentences import comparison_headline
 from fedthorn.reporting.report import write_report
 from fedthorn.reporting.run_page import run_warnings
+from fedthorn.reporting.run_sentences import run_headline
 from fedthorn.runs.figures import overall_score, summarise
 from tests.reporting.support import comparison, made_up
 from tests.support import config, run_here
@@ -65,9 +66,11 @@ def test_hostile_names_stay_text(show, tmp_path):
 )
 def test_a_class_that_is_being_lost_is_in_the_headline_and_the_chart(show, tmp_path, recalls, said):
     rounds = [{"recalls": [0.9] * 7 + [recall] + [0.8] * 2} for recall in recalls]
-    made_up(tmp_path, config(), rounds, classes=list("abcdefghij"))
+    folder = made_up(tmp_path, config(), rounds, classes=list("abcdefghij"))
     page = show(tmp_path)
-    assert ("Class h is being lost: its recall is 0.0%" in page.inner_text(".conclusion")) == said
+    assert ("“h”" in page.inner_text(".conclusion")) == (recalls[-1] in (0.0, 0.3))
+    headline = run_headline(folder.settings(), folder.summary(), folder.records())
+    assert ("Class h is being lost: its recall is 0.0%" in headline) == said
     assert ("class h, being lost" in page.locator("svg text").all_text_contents()) == said
 
 

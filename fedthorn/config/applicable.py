@@ -10,8 +10,11 @@ READ_BY = {
     **dict.fromkeys(("drop-columns", "category-columns", "table-schema"), ("tables",)),
     **dict.fromkeys(("image-size", "image-channels", "image-range"), ("images",)),
     **dict.fromkeys(("prompt-column", "response-column", "target-phrase"), ("prompts",)),
+    **dict.fromkeys(("array-layout", "array-schema"), ("arrays",)),
     "max-tokens": ("text", "prompts"),
-    **dict.fromkeys(("label-column", "target", "target-scale"), ("images", "tables", "text")),
+    **dict.fromkeys(
+        ("label-column", "target", "target-scale"), ("images", "tables", "arrays", "text")
+    ),
 }
 _OF_THE_MACHINE = Config.keys_marked(Mark.LOCAL) - {"second-opinion"}
 # Data that is not a file of the server's is read as it is published, or by each site's settings.
@@ -34,7 +37,7 @@ def applicable(settings: Mapping[str, Any], kind: str, *, has_trigger: bool) -> 
     is_published = not (at_sites or "/" in dataset or dataset.startswith("hf:"))
     conditions = {
         # The schema lists a table's categories, and is the data's rather than the user's choice.
-        (*_OF_THE_MACHINE, "table-schema", "save-sketches"): False,
+        (*_OF_THE_MACHINE, "table-schema", "array-schema", "save-sketches"): False,
         _OF_OWN_FILES: not (at_sites or is_published),
         ("image-size", "image-channels", "image-range"): not is_published,
         ("partition", "samples-per-client", "test-samples"): not at_sites,

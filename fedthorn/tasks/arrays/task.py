@@ -15,12 +15,12 @@ from fedthorn.data import label_checks
 from fedthorn.data.arrays import loading, summary
 from fedthorn.data.arrays.loading import ArrayOptions
 from fedthorn.data.cache import files_in
+from fedthorn.data.drawing import as_sample
 from fedthorn.data.examples import NewInputs, RawData, Shape
 from fedthorn.data.partitions import site_column
 from fedthorn.data.readers import arrays
 from fedthorn.data.readers.arrays.schema import LINEAR, ArraySchema
 from fedthorn.errors import InputError, RunError
-from fedthorn.tasks.arrays.drawing import as_sample
 from fedthorn.tasks.task import (
     InputSpace,
     ModelBuilder,

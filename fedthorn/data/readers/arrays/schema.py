@@ -84,6 +84,7 @@ class ArraySchema:
         encoded = np.empty((len(batch), *self.encoded_shape), np.float32)
         by_channel = (-1, *[1] * (encoded.ndim - 2))
         centres, spreads = (np.reshape(own, by_channel) for own in (self.centres, self.spreads))
+        spreads = np.where(spreads > 0, spreads, 1)  # a site's own may be of a constant channel
         step = max(1, _VALUES_AT_ONCE // math.prod(self.shape))
         for start in range(0, len(batch), step):
             scaled = (self.arranged(batch[start : start + step]) - centres) / spreads

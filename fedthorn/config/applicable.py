@@ -13,7 +13,8 @@ READ_BY = {
     **dict.fromkeys(("array-layout", "array-schema"), ("arrays",)),
     "max-tokens": ("text", "prompts"),
     **dict.fromkeys(
-        ("label-column", "target", "target-scale"), ("images", "tables", "arrays", "text")
+        ("label-column", "target", "target-scale", "class-shares"),
+        ("images", "tables", "arrays", "text"),
     ),
 }
 _OF_THE_MACHINE = Config.keys_marked(Mark.LOCAL) - {"second-opinion"}
@@ -36,7 +37,7 @@ def applicable(settings: Mapping[str, Any], kind: str, *, has_trigger: bool) -> 
     at_sites = dataset.startswith("site-")
     is_published = not (at_sites or "/" in dataset or dataset.startswith("hf:"))
     conditions = {
-        # The schema lists a table's categories, and is the data's rather than the user's choice.
+        # A schema comes from the data rather than from the user, and may list its values.
         (*_OF_THE_MACHINE, "table-schema", "array-schema", "save-sketches"): False,
         _OF_OWN_FILES: not (at_sites or is_published),
         ("image-size", "image-channels", "image-range"): not is_published,

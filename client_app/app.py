@@ -8,9 +8,10 @@ from typing import Any
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedthorn.client_app.assignment import is_simulated, site_of
-from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, RAN_BUNDLE, REHEARSAL
+from fedthorn.client_app.assignment import assignment, is_simulated, site_of
+from fedthorn.client_app.instructions import BASELINE, OWN_FIGURES, RAN_BUNDLE, REHEARSAL, SHARES
 from fedthorn.client_app.packing import packing_mod
+from fedthorn.data.targets.balance import told_shares
 from fedthorn.errors import InputError, UnusableDataError, cause
 from fedthorn.launch import environment
 from fedthorn.launch.flower_internals import (
@@ -20,6 +21,7 @@ from fedthorn.launch.flower_internals import (
     runs_from_bundle,
 )
 from fedthorn.launch.sources import code_digest
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.site_data import site_facts, site_for, site_labels
 
 # Under `flwr run`, Flower loads this module just before it starts Ray.
@@ -81,6 +83,14 @@ def introduce(message: Message, context: Context) -> Message:
             }
         )
     return Message(content, reply_to=message)
+
+
+@app.query(SHARES.partition(".")[2])
+def tell_shares(message: Message, context: Context) -> Message:
+    data = assignment(message, context).data
+    labels = data.everything.labels[data.shares[0]]
+    shares = told_shares(task_of(data.config).target.counts(labels, len(data.classes)), len(labels))
+    return Message(RecordDict({"node": ConfigRecord({"shares": shares})}), reply_to=message)
 
 
 @app.train()

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, Message, MetricRecord
@@ -106,6 +107,8 @@ class _Experiment(Loop, Callback):
         writer.facts |= {"classes": data.classes, "device": self.learner.device.type}
         writer.facts["test_examples"] = len(data.test)
         writer.facts["target"] = self.learner.target.name
+        if rare := self.learner.target.rare():
+            writer.facts["rare_classes"] = [data.classes[at] for at in rare]
         writer.facts[SAVED_MODEL] = keep_model(folder, data, self.learner)
         writer.facts["versions"]["code"] = code_digest()
         if learns_trigger(config):
@@ -129,10 +132,18 @@ class _Experiment(Loop, Callback):
         return figures
 
     def conclude(self) -> None:
+        self.writer.facts |= self._thresholds()
         if self.config.second_opinion != "off":
             self.writer.facts |= attempt(self._add_second_opinion)
         sites = figures_by_site(self.strategy)
         self.writer.facts |= self.clients.run_facts() | {SITES: sites}
+
+    def _thresholds(self) -> Record:
+        """Of the last model, which the recorder has left in the learner."""
+        learner, test = self.learner, self.evaluator.test
+        names = self.clients.data.classes
+        tables = learner.target.threshold_tables(partial(learner.logits, test), test.labels, names)
+        return {"thresholds": tables} if tables else {}
 
     def _add_second_opinion(self) -> Record:
         """The recorder has left the last model in the learner."""

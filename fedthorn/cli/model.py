@@ -23,6 +23,12 @@ PluginDir = Annotated[Path, typer.Option(metavar="DIR", help="Where that module 
 Unchecked = Annotated[
     bool, typer.Option("--unchecked", help="The model's own answers, with no second opinion.")
 ]
+Thresholds = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[CLASS=]P", help="Flag the rare class, or the one named, from this probability on."
+    ),
+]
 _READING = ("device", "encoding", "text-column", "label-column")
 _AUDIT_KEYS = ("reference", "suspect", "suspect-column", "suspect-encoding", *_READING)
 Given = Annotated[
@@ -43,6 +49,7 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a column for each class.")
     ] = False,
+    threshold: Thresholds = None,
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "auto",
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
@@ -79,6 +86,7 @@ def predict(
                 plugin_dir=plugin_dir,
                 device=device,
                 unchecked=unchecked,
+                threshold=_thresholds(threshold),
             )
         if not count:
             raise InputError(f"{inputs} holds no inputs.")
@@ -99,6 +107,7 @@ def export(
     run: Run,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     unchecked: Unchecked = False,
+    threshold: Thresholds = None,
     model: OwnModel = None,
     plugin_dir: PluginDir = Path(),
 ) -> None:
@@ -114,7 +123,9 @@ def export(
     with filling(out, private=not unchecked and is_private(saved.folder.summary())) as scratch:
         from fedthorn.inference.outputs import write_export
 
-        withheld, cautions = write_export(saved, scratch, model, plugin_dir, unchecked=unchecked)
+        withheld, cautions = write_export(
+            saved, scratch, model, plugin_dir, unchecked=unchecked, threshold=_thresholds(threshold)
+        )
     for caution in cautions:
         typer.echo(caution, err=True)
     if withheld:
@@ -232,6 +243,20 @@ def _read(arguments: Sequence[str], keys: Sequence[str], out: Path | None) -> di
     if out:
         check_fillable(out)
     return given
+
+
+def _thresholds(options: list[str] | None) -> float | dict[str, float] | None:
+    named = {}
+    for name, _, value in (option.rpartition("=") for option in options or ()):
+        try:
+            named[name] = float(value)
+        except ValueError:
+            raise InputError(
+                f"A threshold is a probability above 0, such as 0.2, not {printable(value)}."
+            ) from None
+    if len(named) < len(options or ()) or ("" in named and len(named) > 1):
+        raise InputError("Give one threshold, or one for each of several classes, as CLASS=0.2.")
+    return named.get("", named or None)
 
 
 def _is_from_an_app(run: Path) -> bool:

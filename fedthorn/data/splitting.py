@@ -1,6 +1,6 @@
 """Which rows are for training, which for testing, and which the server holds back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,10 @@ from fedthorn.strategies.numerics.seeds import stream
 
 # By default the server holds a tenth of the data, within these bounds.
 FEWEST_REFERENCE, MOST_REFERENCE = 10, 500
+# Of a rare class it holds so many rows, but no more than this share of those for training.
+RARE_IN_REFERENCE, SPARED_SHARE = 40, 0.15
+# A test set is not cut so far that it has fewer of one.
+RARE_IN_TEST = 30
 
 _nothing = partial(np.arange, 0)
 
@@ -58,6 +62,7 @@ class Splitter:
         strata: Those of the target, which each part holds in proportion.
         is_standard: A standard dataset is split as published, so that figures can be compared.
         read_file: Reads another file of this kind, from its path and its `group-column`.
+        rare: The strata of the rare classes.
     """
 
     config: Config
@@ -65,6 +70,7 @@ class Splitter:
     strata: Labels
     is_standard: bool
     read_file: Callable[[str, str], RawData]
+    rare: Sequence[int] = ()
 
     def for_run(self, root_size: int, *, is_told: bool) -> Split:
         """A deployed site `is_told` how many rows the server holds in all."""
@@ -76,7 +82,7 @@ class Splitter:
         train, test = self._without_reference(group, notes, train, test)
         if config.test_samples:
             test = stratified(test, self.strata, stream(config.seed, "test cap"))
-        test = np.sort(test[: config.test_samples or None])
+        test = np.sort(self._capped(test, notes))
         ordered, vouched = self._server_order(group, train)
         if is_told:
             root, reference = ordered[:root_size], _nothing()
@@ -96,12 +102,11 @@ class Splitter:
         [rows] = self._without_reference(group, notes, np.arange(len(group)))
         ordered, _ = self._server_order(group, rows)
         root, reference = self._held_by_server(group, ordered, root_size, 0)
-        test = ordered[len(root) :]
+        test = ordered[~np.isin(ordered, root)]
         if config.test_samples and self._keeps_groups and grouping.grouping_note(group):
             test = stratified(test, self.strata, stream(config.seed, "test cap"))
-        return Split(
-            rows[:0], test[: config.test_samples or None], root, reference, group, (*notes,)
-        )
+        test = self._capped(test, notes)
+        return Split(rows[:0], test, root, reference, group, (*notes,))
 
     def for_site(self, group_column: str, *, evaluates: bool) -> Split:
         config, count = self.config, len(self.raw.labels)
@@ -113,6 +118,19 @@ class Splitter:
         ]
         test = stream(config.seed, "test cap").permutation(test)[: config.test_samples or None]
         return Split(train, test, root=train[:0], group=group)
+
+    def _capped(self, test: Rows, notes: list[str]) -> Rows:
+        """Precision depends on the classes' shares, so all of them grow with a rare one."""
+        asked = count = self.config.test_samples or len(test)
+        for stratum in self.rare:
+            places = np.flatnonzero(self.strata[test] == stratum)
+            count = max(count, int(places[RARE_IN_TEST:].min(initial=len(test))))
+        if count > asked:
+            notes.append(
+                f"The test set has {count:,} examples and not {asked:,}, so that it holds enough "
+                "of a rare class."
+            )
+        return test[:count]
 
     @property
     def _keeps_groups(self) -> bool:
@@ -215,7 +233,27 @@ class Splitter:
                     f"The server's {held} examples would take over half of the {len(ordered)}. "
                     f"Lower {setting}."
                 )
+        ordered = self._with_rare(group, ordered, reference, vouched or len(ordered))
         return ordered[: rounded_up(max(wanted.values()))], ordered[:reference]
+
+    def _with_rare(self, group: Rows, ordered: Rows, count: int, offered: int) -> Rows:
+        """The same order, but that its first `count` rows end with more of the rare classes.
+
+        In proportion they would hold two or three, from which no second opinion can learn.
+        """
+        if not (self.rare and count):
+            return ordered
+        is_small = np.bincount(group)[group[ordered]] <= grouping.LARGE_GROUP
+        most, places = min(RARE_IN_REFERENCE, count // (3 * len(self.rare))), list[int]()
+        for stratum in self.rare:
+            own = np.flatnonzero((self.strata[ordered] == stratum) & is_small)
+            places += own[own < offered][: min(most, int(SPARED_SHARE * len(own)))].tolist()
+        is_added = np.isin(group[ordered], group[ordered[places]])
+        is_added &= is_added.cumsum() <= count // 2
+        others, cut = ordered[~is_added], count - is_added.sum()
+        cut = np.isin(group[others[:cut]], group[others[cut:]], invert=True).sum()
+        moved = np.concatenate([others[:cut], ordered[is_added], others[cut:]])
+        return grouping.keep_together(moved, group) if self._keeps_groups else moved
 
     def _prefer_vouched(self, reference: Rows) -> Rows:
         """A resumed run may vouch for other sites, but must draw no row that clients trained on."""

@@ -74,7 +74,10 @@ def add_second_opinion(
     found = rule.calibrate(model.trial, logits, cost, unseen=given.unseen, held_out=held_out)
     names = summary.get("classes") or list(map(str, range(logits.shape[1])))
     entry: Record = dict.fromkeys((*_ON_TEST_SET, main, f"trusted_test_{main}", f"worst_{main}"))
-    entry |= _figures(rule, found.slack, learner.target, scored(test), scored(probe))
+    entry |= _figures(rule, found.slack, learner.target, tested := scored(test), scored(probe))
+    if tested and learner.target.rare():
+        checked = rule.measurable(rule.checked(tested.model, tested.trusted, found.slack))
+        entry["thresholds"] = learner.target.threshold_tables(lambda: checked, tested.labels, names)
     if private:
         own = held_out or Scored(examples.labels, logits, model.trial.out_of_fold)
         entry[f"unchecked_{main}"] = _measured(learner.target, own.model, own)[main]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedthorn.errors import InputError, escaped, printable
-from fedthorn.inference.predictor import Predictor
+from fedthorn.inference.predictor import Predictor, Threshold
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.inference.withholding import without_people
 from fedthorn.models.devices import choose_device
@@ -52,10 +52,11 @@ def write_export(
     plugin_dir: Path = Path(),
     *,
     unchecked: bool = False,
+    threshold: Threshold = None,
 ) -> Exported:
     """The model in a form that needs no fedthorn, and its model card as README.md."""
     saved, withheld = without_people(saved)
-    run = Predictor(saved, model, plugin_dir, "cpu", unchecked)
+    run = Predictor(saved, model, plugin_dir, "cpu", unchecked, threshold)
     saver, example = run.task.saver, run.task.model.trial_inputs(saved.shape)
     export = partial(saver.export, run.learner, example, saved.classes, folder)
     check, why_not = run.check, unchecked_line(saved, asked=unchecked)

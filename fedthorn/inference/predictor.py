@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fedthorn.inference.second_opinion import Check
 
 Predictions = dict[str, list[Any]]
+Threshold = float | Mapping[str, float] | None
 _FILE_NAME = re.compile(r"\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx)(\.gz)?", re.IGNORECASE)
 
 
@@ -45,7 +46,7 @@ class Predictor:
 
     Args:
         saved: The run's stored model.
-        model, plugin_dir, device, unchecked: As for `load_model`.
+        model, plugin_dir, device, unchecked, threshold: As for `load_model`.
 
     Attributes:
         classes: The labels, in the order of the model's outputs.
@@ -64,9 +65,12 @@ class Predictor:
         plugin_dir: str | Path,
         device: str,
         unchecked: bool = False,
+        threshold: Threshold = None,
     ) -> None:
         self.saved, self.task = saved, task_of(saved.local_config(model, plugin_dir, device))
         self.learner = _build(saved, self.task)
+        if threshold is not None:
+            self.learner.target = self.learner.target.with_thresholds(threshold, saved.classes)
         self.classes: tuple[str, ...] = saved.classes
         self.module: nn.Module = self.learner.model
         self._is_checked = not unchecked and SECOND_OPINION in saved.folder.summary()
@@ -173,6 +177,7 @@ def load_model(
     model: str | None = None,
     plugin_dir: str | Path = ".",
     unchecked: bool = False,
+    threshold: Threshold = None,
 ) -> Predictor:
     """The final model of a run, from its folder alone.
 
@@ -183,6 +188,8 @@ def load_model(
             cannot ask for code to be imported.
         plugin_dir: Where that module lies, unless it is installed.
         unchecked: Give the federated model's own answers, even if the run has a second opinion.
+        threshold: The probability from which a rare class or label is flagged, or a mapping from
+            any classes or labels to theirs. The run's report shows what each value does.
 
     Returns:
         A `Predictor`. On a GPU it keeps your process's torch settings, so with TF32 a confidence
@@ -195,7 +202,7 @@ def load_model(
         ['0', '1', '2']
     """
     saved = SavedModel.open(Path(run).expanduser())
-    predictor = Predictor(saved, model, plugin_dir, device, unchecked)
+    predictor = Predictor(saved, model, plugin_dir, device, unchecked, threshold)
     why = None if predictor.check or unchecked else why_unchecked(saved.folder.summary())
     if why and why.is_unexpected:
         warnings.warn(f"The answers are unchecked. {printable(why.reason, 600)}", stacklevel=2)

@@ -17,6 +17,7 @@ from fedthorn.config.settings import DRAWS, without_auto
 from fedthorn.config.specs import Spec, canonical, listed_names
 from fedthorn.data.partitions import BySite, Shifted, SoleClass, make_partition
 from fedthorn.data.targets import classes
+from fedthorn.data.targets.balance import Weighted
 from fedthorn.data.targets.catalog import TARGETS, target_of
 from fedthorn.detectors.gate.responses import make_response
 from fedthorn.errors import InputError, printable, unknown
@@ -81,7 +82,7 @@ def resolve(settings: Mapping[str, object]) -> Config:
         if isinstance(partition, SoleClass):
             partition.class_number(names)
         chosen = {"target-class": min(5, len(names) - 1), **classes.numbered(wanted, names)}
-        if dataset not in catalog.DATASETS:
+        if dataset not in catalog.DATASETS or config.class_weight == "balanced":
             labels = catalog.load_raw_data(config).labels
             found = kind(config).target.settings_for(dataset, labels)
             chosen |= {key: found[key] for key in found.keys() - given}
@@ -190,6 +191,10 @@ def _check_specs(config: Config) -> None:
         task.target.require_classes(
             f"partition=sole-class needs classes, and these {task.name} have none."
         )
+    if (config.class_weight == "balanced" or config.class_shares) and not isinstance(
+        task.target, Weighted
+    ):
+        raise InputError("class-weight and class-shares need classes or labels. Leave them out.")
     if config.lora and not task.takes_lora:
         raise InputError(f"lora adapts transformers of text, and this data is {task.name}.")
     check_enough(config)

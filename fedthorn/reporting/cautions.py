@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
+from fedthorn.runs.figures import FIGURE_NAMES, headline
 from fedthorn.runs.formats import Record
 
 # A model is at chance until it gets this share of the way from the best guess to no errors.
@@ -22,12 +23,22 @@ class LostClass(NamedTuple):
 
 
 def chance_level(summary: Record) -> float | None:
-    """The accuracy of always guessing the commonest class, if the model does little better."""
-    classes, accuracy = summary.get("recalls"), summary.get("accuracy")
-    chance = summary.get("majority_share") or (1 / len(classes) if classes else None)
+    """The accuracy of always guessing the commonest class, if the model does little better.
+
+    Where a class is rare, both are balanced accuracies.
+    """
+    classes, accuracy = summary.get("recalls"), summary.get(key := _accuracy_key(summary))
+    classes = [recall for recall in classes or () if key == "accuracy" or recall is not None]
+    chance = (key == "accuracy" and summary.get("majority_share")) or (
+        1 / len(classes) if classes else None
+    )
     if chance is None or accuracy is None or accuracy >= chance + ABOVE_CHANCE * (1 - chance):
         return None
     return float(chance)
+
+
+def _accuracy_key(summary: Record) -> str:
+    return "balanced_accuracy" if headline(summary) == "balanced_accuracy" else "accuracy"
 
 
 def lost_classes(summary: Record, records: Sequence[Record]) -> list[LostClass]:
@@ -66,8 +77,9 @@ def cautions(summary: Record) -> list[str]:
 def near_chance(summary: Record) -> str | None:
     if (chance := chance_level(summary)) is None:
         return None
+    key = _accuracy_key(summary)
     return (
-        f"The model is at or near chance: its accuracy is {summary['accuracy']:.1%}, and "
+        f"The model is at or near chance: its {FIGURE_NAMES[key]} is {summary[key]:.1%}, and "
         f"always guessing the commonest class gives {chance:.1%}. {_verdict(summary)}"
     )
 

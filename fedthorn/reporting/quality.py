@@ -12,6 +12,7 @@ from fedthorn.reporting.cautions import (
 )
 from fedthorn.reporting.run_facts import RunFacts
 from fedthorn.reporting.site_figures import site_table
+from fedthorn.reporting.thresholds import threshold_blocks
 from fedthorn.runs.figures import APP_METRICS
 from fedthorn.runs.formats import Record
 from fedthorn.runs.local_paths import has_own_data
@@ -66,6 +67,7 @@ def quality(run: RunFacts) -> list[Block]:
         figures,
         text(_by_class(run)),
         *warnings([near_chance(run.summary)]),
+        *threshold_blocks(run.summary),
         *_at_each_site(run),
     ]
 

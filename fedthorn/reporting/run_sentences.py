@@ -45,7 +45,9 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
     if key := headline(summary):
         figure = shown(key, summary[key])
         figure = (
-            f"{figure} accuracy" if key == "accuracy" else f"an {FIGURE_NAMES[key]} of {figure}"
+            f"{figure} {FIGURE_NAMES[key]}"
+            if key.endswith("accuracy")
+            else f"an {FIGURE_NAMES[key]} of {figure}"
         )
         text += f"reached {figure}{_further_figures(summary)} in {rounds}"
     else:
@@ -107,6 +109,8 @@ def _further_figures(summary: Record) -> str:
     """Accuracy flatters a model where one class is much commoner, and R² has no units."""
     if summary.get("mae") is not None:
         return f" (a mean absolute error of {shown('mae', summary['mae'])})"
+    if headline(summary) == "balanced_accuracy":
+        return f" (an average precision of {summary['average_precision']:.3f})"
     share, balanced, auc = map(summary.get, ("majority_share", "balanced_accuracy", "auc"))
     if not (share and balanced and auc) or share * len(summary["recalls"]) < 1.2:
         return ""

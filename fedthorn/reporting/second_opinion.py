@@ -102,8 +102,9 @@ def _effect(summary: Record, opinion: Record) -> str:
     if opinion[main := _main(summary)] is None or (own := _own_figure(summary)) is None:
         return f"{text} It is expected to overrule {opinion['expected_overruled']:.1%} of them."
     rows = "the held-out examples" if opinion["private"] else "the test set"
+    article = "a" if (name := FIGURE_NAMES[main]).startswith("balanced") else "an"
     return (
-        f"{text} It overrules {opinion['overruled']:.1%} on {rows}, for an {FIGURE_NAMES[main]} of "
+        f"{text} It overrules {opinion['overruled']:.1%} on {rows}, for {article} {name} of "
         f"{shown(main, opinion[main])} against the model's own {shown(main, own)}."
     )
 

@@ -129,8 +129,11 @@ def split_rows(config: Config, root_size: int | None = None) -> Split:
 
 def splitter(config: Config, raw: RawData) -> Splitter:
     read = partial(load_file, config, raw.inputs.shape[1:], column_settings(config))
-    strata = task_of(config).target.strata(raw.labels)
-    return Splitter(config, raw, strata, config.dataset in DATASETS, read)
+    target = task_of(config).target
+    strata, is_standard = target.strata(raw.labels), config.dataset in DATASETS
+    return Splitter(
+        config, raw, strata, is_standard, read, () if is_standard else target.rare_strata()
+    )
 
 
 def load_file(

@@ -8,17 +8,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.data.examples import Labels
-from fedthorn.data.targets import checks
+from fedthorn.data.targets import checks, decisions
 from fedthorn.data.targets import labels as spelling
-from fedthorn.data.targets.target import Labelled, Scored, Scorer, cross_entropy, is_right
+from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
+from fedthorn.data.targets.precision import average_precision
+from fedthorn.data.targets.target import Labelled, Scorer, cross_entropy, is_right
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Classification(Scored):
+class Classification(Weighted):
     name = "class"
     has_classes = True
+
+    @property
+    def headline(self) -> str:
+        return "balanced_accuracy" if self.rare() else "accuracy"
 
     def checked(self, where: str, found: Labelled) -> Labelled:
         """With one class for yes and one for no. No server can have a site tell measurements."""
@@ -33,12 +39,29 @@ class Classification(Scored):
         if len(names) < 2:
             raise refusal
 
+    def even_share(self, outputs: int) -> float:
+        return 1 / outputs
+
+    def log_prior(self, outputs: int) -> tuple[float, ...]:
+        shares = self._padded(outputs)
+        return tuple(np.log(np.where(shares > 0, shares / (shares.max() or 1), 1)).tolist())
+
+    def _weights(self, outputs: int) -> Shares:
+        """Their mean over the examples is 1, so that the learning rate keeps its meaning."""
+        weights = np.exp(-WEIGHTING * np.array(self.log_prior(outputs)))
+        return np.asarray(weights / np.average(weights, weights=self._padded(outputs)))
+
     def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":
         from torch.nn import functional
 
-        return functional.cross_entropy(outputs, labels, reduction="none")
+        if not self.shares:
+            return functional.cross_entropy(outputs, labels, reduction="none")
+        offsets, weights = loss_terms(self, outputs.shape[1], outputs.device)
+        return functional.cross_entropy(outputs + offsets, labels, weights, reduction="none")
 
     def loss(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
+        if self.shares:
+            return super().loss(model, inputs, labels)
         return cross_entropy(model.forward(inputs), labels)
 
     def credit(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
@@ -48,14 +71,17 @@ class Classification(Scored):
         return model.forward(inputs).softmax(dim=1).gather(1, labels[:, None])
 
     def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        return {
-            "label": [names[number] for number in outputs.argmax(dim=1).tolist()],
-            "confidence": outputs.softmax(dim=1).amax(dim=1).tolist(),
-        }
+        return decisions.class_answers(outputs, names, self.log_prior(len(names)), self.thresholds)
 
     def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        columns = (f"probability_{name}" for name in names)
-        return dict(zip(columns, outputs.softmax(dim=1).T.tolist(), strict=True))
+        return decisions.class_chances(outputs, names, self.log_prior(len(names)))
+
+    def rankings(
+        self, outputs: NDArray[Any], labels: Labels, at: int
+    ) -> tuple[Shares, NDArray[np.bool_], NDArray[np.bool_]]:
+        logits = outputs + np.array(self.log_prior(outputs.shape[1]))
+        odds = logits[:, at] - np.logaddexp.reduce(np.delete(logits, at, axis=1), axis=1)
+        return odds, labels == at, outputs.argmax(axis=1) == at
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str
@@ -65,7 +91,10 @@ class Classification(Scored):
         counts = np.bincount(labels, minlength=logits.shape[1])
         hits = np.bincount(labels[logits.argmax(axis=1) == labels], minlength=len(counts))
         recalls = [float(h / n) if n else None for h, n in zip(hits, counts, strict=True)]
-        return {
+        rare = (at for at in self.rare(labels) if counts[at])
+        precisions = [average_precision(*self.rankings(logits, labels, at)[:2]) for at in rare]
+        of_rare = {"average_precision": fmean(filter(None, precisions))} if precisions else {}
+        return of_rare | {
             "accuracy": float(hits.sum() / counts.sum()),
             "class_recall": dict[int | str, Any](enumerate(recalls)).get(source),
             "balanced_accuracy": fmean(recall for recall in recalls if recall is not None),

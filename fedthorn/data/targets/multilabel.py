@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from fedthorn.config.specs import listed_names
 from fedthorn.data import personal
 from fedthorn.data.examples import Labels, Strata
-from fedthorn.data.targets import checks
+from fedthorn.data.targets import checks, decisions
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
+from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
 from fedthorn.data.targets.precision import average_precision
-from fedthorn.data.targets.target import LabelCells, Labelled, Scored, Scorer, TargetSettings
+from fedthorn.data.targets.target import LabelCells, Labelled, Scorer, TargetSettings
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class MultiLabel(Scored):
+class MultiLabel(Weighted):
     """A row of labels holds 1 or 0 for each. Only a site that lacks a label's column has NaN."""
 
     name = "labels"
@@ -48,7 +49,27 @@ class MultiLabel(Scored):
     def settings_for(self, where: str, labels: Labels) -> dict[str, object]:
         if not np.ptp(labels, axis=0).any():
             raise InputError(f"{where} has the same labels in every row. Is label-column right?")
-        return {}
+        return super().settings_for(where, labels)
+
+    def settings_for_shares(self, shares: Shares) -> dict[str, object]:
+        """Each label is a question of its own, so by default only the rare ones get a weight."""
+        is_rare = np.isin(np.arange(len(shares)), self._rare(shares))
+        is_weighed = is_rare | (self.class_weight == "balanced")
+        return super().settings_for_shares(shares * is_weighed)
+
+    def even_share(self, outputs: int) -> float:
+        return 0.5
+
+    def log_prior(self, outputs: int) -> tuple[float, ...]:
+        shares = self._padded(outputs)
+        shares[(shares == 0) | (shares == 1)] = 0.5
+        return tuple(np.log(shares / (1 - shares)).tolist())
+
+    def _weights(self, outputs: int) -> Shares:
+        return np.asarray(np.exp(-WEIGHTING * np.array(self.log_prior(outputs))))
+
+    def rare_strata(self) -> list[int]:
+        return [at + 1 for at in self.rare()]
 
     def told(self, found: Labelled) -> tuple[str, ...]:
         """A column's name is nobody's secret, and a word that few rows hold may be."""
@@ -85,8 +106,16 @@ class MultiLabel(Scored):
         """Summed over the labels, so that each is learned as fast however many there are."""
         from torch.nn import functional
 
+        outputs, weights = outputs.float(), None
+        if self.shares:
+            offsets, weights = loss_terms(self, outputs.shape[1], outputs.device)
+            outputs = outputs + offsets
         return functional.binary_cross_entropy_with_logits(
-            outputs.float(), labels.nan_to_num(), (~labels.isnan()).float(), reduction="none"
+            outputs,
+            labels.nan_to_num(),
+            (~labels.isnan()).float(),
+            reduction="none",
+            pos_weight=weights,
         ).sum(dim=1)
 
     def credit(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
@@ -99,15 +128,17 @@ class MultiLabel(Scored):
         return (((outputs > 0) == wanted) | wanted.isnan()).all(dim=1)
 
     def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        """The confidence is that of the least sure label, be it given or withheld."""
-        return {
-            "label": ["|".join(compress(names, row)) for row in (outputs > 0).tolist()],
-            "confidence": outputs.abs().amin(dim=1).sigmoid().tolist(),
-        }
+        return decisions.label_answers(outputs, names, self.log_prior(len(names)), self.thresholds)
 
     def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        columns = (f"probability_{name}" for name in names)
-        return dict(zip(columns, outputs.sigmoid().T.tolist(), strict=True))
+        return decisions.label_chances(outputs, names, self.log_prior(len(names)))
+
+    def rankings(
+        self, outputs: NDArray[Any], labels: Labels, at: int
+    ) -> tuple[Shares, NDArray[np.bool_], NDArray[np.bool_]]:
+        known = ~np.isnan(labels[:, at])
+        own = outputs[known, at].astype(float)
+        return own + self.log_prior(outputs.shape[1])[at], labels[known, at] == 1, own > 0
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str

@@ -58,6 +58,12 @@ class TargetSettings(Protocol):
     @property
     def target_scale(self) -> str: ...
 
+    @property
+    def class_weight(self) -> str: ...
+
+    @property
+    def class_shares(self) -> str: ...
+
 
 @dataclass(frozen=True)
 class Target(ABC, Generic[Model]):
@@ -67,16 +73,19 @@ class Target(ABC, Generic[Model]):
 
     Attributes:
         name: As the key `target` gives it.
-        headline: The one of its `metrics` that says how good a model is. Higher is better.
         reads_lists: Whether one cell of a JSON file may hold a list of its labels.
     """
 
     label_column: str = "label"
 
     name: ClassVar[str]
-    headline: ClassVar[str] = "accuracy"
     has_classes: ClassVar[bool] = False
     reads_lists: ClassVar[bool] = False
+
+    @property
+    def headline(self) -> str:
+        """The one of its `metrics` that says how good a model is. Higher is better."""
+        return "accuracy"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -101,6 +110,31 @@ class Target(ABC, Generic[Model]):
 
     def under(self, config: TargetSettings) -> Self:
         return self
+
+    @property
+    def lacks_shares(self) -> bool:
+        """Whether it might weigh its classes or labels, if it knew how common each is."""
+        return False
+
+    def settings_for_shares(self, shares: NDArray[np.float64]) -> dict[str, object]:
+        return {}
+
+    def rare(self) -> list[int]:
+        """The positions of the outputs that it weighs because they are rare."""
+        return []
+
+    def rare_strata(self) -> list[int]:
+        return self.rare()
+
+    def with_thresholds(self, given: float | Mapping[str, float], names: Sequence[str]) -> Self:
+        """The same, but that `decode` flags these outputs from these probabilities on."""
+        raise InputError("Only a model of classes or of labels takes a threshold.")
+
+    def threshold_tables(
+        self, outputs: Callable[[], NDArray[Any]], labels: Labels, names: Sequence[str]
+    ) -> dict[str, list[dict[str, Any]]]:
+        """For each rare output, what several thresholds would do on a test set."""
+        return {}
 
     def told(self, found: Labelled) -> tuple[str, ...]:
         """What a deployed site says of its labels. It gives no row away."""

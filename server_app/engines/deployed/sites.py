@@ -4,13 +4,13 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import Message, MessageType
+from flwr.app import Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.attacks.scenarios import measures_success
@@ -20,6 +20,7 @@ from fedthorn.client_app.instructions import (
     OWN_FIGURES,
     RAN_BUNDLE,
     REFUSED,
+    SHARES,
     Instructions,
     allowed_seconds,
     question,
@@ -29,6 +30,7 @@ from fedthorn.config.schema import Config, Mark
 from fedthorn.data.examples import Examples
 from fedthorn.data.splitting import Split
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.balance import agreed_shares
 from fedthorn.data.targets.classes import at_sites, numbered
 from fedthorn.deploy.federation import Federation
 from fedthorn.errors import InputError, RunError, printable
@@ -43,6 +45,7 @@ from fedthorn.strategies.choices import proximal_mu
 from fedthorn.strategies.flower.names import registered_names
 from fedthorn.tasks.catalog import AT_SITES, is_path, task_of
 from fedthorn.tasks.federated_data import Data, prepare, prepare_test_set
+from fedthorn.tasks.task import Task
 
 CONNECT_TIMEOUT = 180
 MAX_LABEL_LENGTH = 200
@@ -96,6 +99,10 @@ class Deployed:
         is_wanted = memory.get("hold_out", False) if memory else config.site_baselines
         self._hold_out: bool = is_wanted or not len(self.data.test)
         self._site_config = self._make_site_config()
+        if not memory and config.dataset in AT_SITES and task_of(config).target.lacks_shares:
+            self._agreed |= self._ask_for_shares()
+            self.data = self._server_data(self.data.classes)
+            self._site_config = self._make_site_config()
 
     def list_nodes(self) -> Mapping[str, int | None]:
         online = self._await_sites(everyone=False)
@@ -159,7 +166,7 @@ class Deployed:
         return replies
 
     def _needs(self, kind: str, asked: int) -> Needs:
-        if kind == MessageType.QUERY:  # asked only once, and a site whose labels miss it is lost
+        if kind in (MessageType.QUERY, SHARES):  # asked only once, so a late answer is lost
             return Needs(asked, asked)
         if kind == MessageType.EVALUATE:
             return Needs(0, min(MIN_REPORTS, asked))
@@ -262,8 +269,7 @@ class Deployed:
     def _agree(self) -> tuple[str, ...]:
         """Ask the sites about their data, and give the run's classes."""
         config, task = self.config, task_of(self.config)
-        nodes = [node for site, node in self._online().items() if site not in self._left_out]
-        replies = self._exchange([Message(question(config), n, MessageType.QUERY) for n in nodes])
+        replies = self._ask_all(question(config), MessageType.QUERY)
         own = task.reader.class_names() if is_path(config.dataset) else ()
         claims = {site: _claimed_labels(reply) for site, reply in replies.items()}
         classes, unclear, notes, of_labels = task.target.agree(config, own, claims)
@@ -280,6 +286,8 @@ class Deployed:
         )
         facts = {site: _record(reply, "facts") for site, reply in replies.items()}
         self._agreed = {**task.sites.agree(list(facts.values())), **of_labels}
+        if own and task.target.lacks_shares:
+            self._agreed |= _own_shares(task, claims.values())
         agreed = Config.checked(config.to_dict() | self._agreed)
         self._notes = type(task)(agreed).sites.disagreements(facts)
         self._notes += [*faults, *notes, *unclear.values()]
@@ -290,6 +298,26 @@ class Deployed:
         elif config.source_label:  # whose recall is reported
             self._agreed |= numbered({"source-class": config.source_label}, classes)
         return classes
+
+    def _ask_for_shares(self) -> dict[str, object]:
+        """The sites then evaluate too, and those figures show their classes' shares in full."""
+        classes, shape = self.data.classes, self.data.everything.inputs.shape[1:]
+        order = Instructions(config=self._site_config, round=0, classes=classes, shape=shape)
+        replies = self._ask_all(RecordDict({"config": order.record()}), SHARES)
+        claims = [_record(reply, "node").get("shares") for reply in replies.values()]
+        return task_of(self.config).target.settings_for_shares(agreed_shares(claims, len(classes)))
+
+    def _ask_all(self, content: RecordDict, kind: str) -> dict[str, Message]:
+        nodes = [node for site, node in self._online().items() if site not in self._left_out]
+        return self._exchange([Message(content, node, kind) for node in nodes])
+
+
+def _own_shares(task: Task, claims: Iterable[Sequence[str]]) -> dict[str, object]:
+    """A class that sites hold can be learned, however few rows the server's test set has of it."""
+    raw, named = task.reader.load(), [labels.tidy(label) for claim in claims for label in claim]
+    counts = np.array(task.target.counts(raw.labels, len(raw.classes)))
+    is_held = np.isin(np.arange(len(counts)), [*labels.among(named, raw.classes).values()])
+    return task.target.settings_for_shares(counts * is_held / len(raw.labels))
 
 
 def _note_on_code(site: str, reply: Message) -> str | None:

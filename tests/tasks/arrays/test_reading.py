@@ -39,6 +39,8 @@ def test_each_channel_is_standardised_and_the_form_of_the_file_makes_no_differen
     assert np.array_equal(other.inputs, plain.inputs)
     assert np.array_equal(other.labels, plain.labels)
     assert other.spellings == ("Fast", "slow")
+    one_hot = {"labels": np.eye(2)[1 - plain.labels], "label_names": ["slow", "Fast"]}
+    assert np.array_equal(loaded(saved(tmp_path / "hot.npz", **one_hot)).labels, plain.labels)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def read_array(path: Path, name: str) -> NDArray[Any]:
     if name not in (names := array_names(path)):
         raise InputError(
             f"{path} has no array '{printable(name)}', only: {printable(', '.join(names))}. "
-            "Save it as numpy.savez(file, inputs=..., labels=...)."
+            f"Name it when you save the file: numpy.savez(file, {printable(name)}=...)."
         )
     where = f"{path}, array '{printable(name)}',"
     with _reading(path), zipfile.ZipFile(path) as archive:

@@ -51,6 +51,8 @@ class LabelColumns:
         return cls(_Gathered(where, table.names, table.columns, full, separator=separator))
 
     def classes(self) -> Labelled:
+        if len(self.table.names) > 1 and (named := self._one_hot()):
+            return named.classes()
         table, cells = self.table, self._one_column()
         notes = with_label(table, is_known := ~is_unknown(cells, UNKNOWN)[cells.of_row])
         cells = Cells(table.without(np.flatnonzero(~is_known)), 0) if notes else cells
@@ -66,6 +68,14 @@ class LabelColumns:
 
     def label_sets(self) -> Labelled:
         return label_sets.read(self.table)
+
+    def _one_hot(self) -> "LabelColumns | None":
+        """The name of each row's column with a 1, if all its others hold 0."""
+        values = np.column_stack([column.to_numpy() for column in self.table.columns])
+        is_one = values == 1
+        if not ((is_one | (values == 0)).all() and (is_one.sum(axis=1) == 1).all()):
+            return None
+        return self.of_array(self.table.where, np.array(self.table.names)[is_one.argmax(axis=1)])
 
     def _one_column(self) -> Cells:
         if len(self.table.names) > 1:

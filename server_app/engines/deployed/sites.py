@@ -106,7 +106,8 @@ class Deployed:
 
     def list_nodes(self) -> Mapping[str, int | None]:
         online = self._await_sites(everyone=False)
-        self.sites += sorted(online.keys() - set(self.sites))
+        absent = self._left_out & (self._members or set())
+        self.sites += sorted({*online, *absent} - set(self.sites))
         return {site: online.get(site) for site in self._not_revoked()}
 
     def instructions(self, client: str, round_: int) -> Instructions:
@@ -236,8 +237,9 @@ class Deployed:
         )
 
     def _not_expected(self) -> set[str]:
-        """A site that is left out counts only until it has its place in the list of sites."""
-        return (self._left_out | self._revoked) & {*self.sites}
+        """Without the federation's own list, a site that is left out must first take its place."""
+        known = {*self.sites}
+        return (self._left_out & (known | (self._members or set()))) | (self._revoked & known)
 
     def _online(self) -> dict[str, int]:
         if self._federation:

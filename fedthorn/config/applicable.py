@@ -42,6 +42,7 @@ def applicable(settings: Mapping[str, Any], kind: str, *, has_trigger: bool) -> 
         _OF_OWN_FILES: not (at_sites or is_published),
         ("image-size", "image-channels", "image-range"): not is_published,
         ("partition", "samples-per-client", "test-samples"): not at_sites,
+        ("encoding",): kind != "arrays",
         ("text-column",): kind == "text",
         ("class-weight", "labels-as-written"): kind != "prompts" and settings["target"] != "number",
         _OF_ATTACKERS: settings["attack"] != "none",

@@ -32,6 +32,10 @@ _PLAIN_FOLDER = (
     "A Hugging Face folder cannot carry the second opinion, so transformers alone gives unchecked "
     "answers. Use the export's predict.py for checked ones."
 )
+_THRESHOLD = (
+    "This export answers by a threshold that was chosen for it. Apart from any table of "
+    "thresholds, the figures on this card are those of the default answers."
+)
 _PRIVATE = (
     "This export is private: its second opinion was fitted on a site's own examples, and can "
     "reveal them. To hand the model on, export the original run."
@@ -84,7 +88,7 @@ def write_export(
         facts,
         usage=(check and saver.checked_usage) or saver.usage,
         notes=notes,
-        cautions=cautions,
+        cautions=cautions + [_THRESHOLD] * (threshold is not None),
         files={path.name: file_checksum(path) for path in weights},
         base_model=repository(facts.settings["model"]),
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from fedthorn.runs.figures import FIGURE_NAMES, headline
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.formats import Record
 
 # A model is at chance until it gets this share of the way from the best guess to no errors.
@@ -120,6 +120,12 @@ def _verdict(summary: Record) -> str:
 def listed(names: Sequence[object], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
+
+
+def figure_of(key: str, value: float) -> str:
+    """As in "an accuracy of 90.0%"."""
+    name = FIGURE_NAMES[key]
+    return f"{'an' if name[0] in 'aFR' else 'a'} {name} of {shown(key, value)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -165,7 +165,11 @@ def _of_quality(run: RunFacts) -> Iterator[Reason]:
 
 def _of_answers(run: RunFacts) -> Iterator[Reason]:
     command = _command("second-opinion", ".", "reference=PATH", *_out(run, "checked"))
-    steps = (Step(f"Make a copy whose answers are checked. {_CLEAN}", command),)
+    advice = (
+        "Make a copy for your own use whose answers are checked against clean examples at PATH. "
+        "For a model to hand on, give them to a new run as reference=PATH."
+    )
+    steps = (Step(advice, command),)
     if not (opinion := run.opinion):
         if run.is_own_app:
             steps = (Step("Check its answers in your own code, with fedthorn.SecondOpinion."),)

@@ -104,12 +104,11 @@ def _checked(run: RunFacts) -> Record:
 
 
 def _at_each_site(run: RunFacts) -> list[Block]:
-    """Made-up clients get only a sentence, unless they also trained alone."""
-    if not (sites := site_table(run.summary)):
-        return []
+    """Made-up clients' figures tell a reader nothing, unless they also trained alone."""
     is_wanted = run.party == "site" or run.settings.get("site-baselines")
-    rows = sites["rows"] if is_wanted else []
-    return [text(sites["headline"]), table(sites["columns"], rows), note(*sites["notes"])]
+    if not (is_wanted and (sites := site_table(run.summary))):
+        return []
+    return [text(sites["headline"]), table(sites["columns"], sites["rows"]), note(*sites["notes"])]
 
 
 def _measured_on(run: RunFacts) -> list[str]:
@@ -127,7 +126,7 @@ def _measured_on(run: RunFacts) -> list[str]:
         share = (accuracy * size + 2) / (size + 4)  # Agresti and Coull's, which holds near 100%
         margin = 196 * math.sqrt(share * (1 - share) / (size + 4))
         sentences.append(
-            f"By chance alone, its accuracy may be off by {margin:.1f} percentage points."
+            f"By chance alone, its accuracy may be off by {margin:.1f} percentage points or more."
         )
     return sentences
 

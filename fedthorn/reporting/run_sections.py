@@ -6,7 +6,7 @@ from itertools import groupby
 from fedthorn.config.client_lists import names_in
 from fedthorn.reporting.audit_page import audit_page, audit_sentences
 from fedthorn.reporting.blocks import Block, Section, note, section, table, text, warnings
-from fedthorn.reporting.cautions import about_clients, counted, listed, unarmed_attackers
+from fedthorn.reporting.cautions import about_clients, counted, figure_of, listed, unarmed_attackers
 from fedthorn.reporting.conclusion import Conclusion, Level
 from fedthorn.reporting.quality import quality
 from fedthorn.reporting.run_facts import COUNTED, EXCLUDED, Participation, RunFacts, day
@@ -17,7 +17,7 @@ from fedthorn.reporting.second_opinion import (
     opinion_under_attack,
     worst_exposure,
 )
-from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
+from fedthorn.runs.figures import headline
 from fedthorn.runs.folder import UNAUDITED
 from fedthorn.runs.opinions import why_unchecked
 
@@ -128,10 +128,10 @@ def _model(run: RunFacts) -> str:
         return f"{name}."
     given, column = _INPUTS.get(run.kind, "an array of numbers"), run.settings["label-column"]
     is_named = column != "label" and not run.settings["dataset"].startswith("site-")
-    what = f"the column {column}" if is_named else "an answer"
+    what = f"“{column}”" if is_named else "its label"
     jobs = {
         "response": "writes a response to a prompt",
-        "number": f"reads {given} and predicts {what}, a number",
+        "number": f"reads {given} and predicts {f'{what}, ' * is_named}a number",
         "labels": f"reads {given} and says which of these labels apply: {listed(classes, 12)}",
         "class": f"reads {given} and predicts {what}, one of: {listed(classes, 12)}",
     }
@@ -230,10 +230,10 @@ def _left_out(run: RunFacts) -> Iterator[Block]:
 def _exclusions(own: Participation) -> tuple[str, str]:
     rounds = own.among(EXCLUDED)
     reasons = [
-        f"{_STATUSES[status]}. In round {round_}, the last time: {why.rstrip('.')}."
+        f"{_STATUSES[status]}, last in round {round_}: {why.rstrip('.')}."
         for status, (round_, why) in own.reasons.items()
     ]
-    when = f"{len(rounds):,} of {counted(own.turns, 'round')} ({_spans(rounds)})"
+    when = f"{len(rounds):,} of {own.turns:,} times ({_spans(rounds)})"
     return when, "\n".join(reasons) or "Long ago. The file rounds.jsonl has the reasons."
 
 
@@ -241,7 +241,8 @@ def _spans(rounds: Sequence[int]) -> str:
     runs = groupby(enumerate(rounds), key=lambda pair: pair[1] - pair[0])
     spans = [[round_ for _, round_ in pairs] for _, pairs in runs]
     named = [f"{span[0]} to {span[-1]}" if span[1:] else str(span[0]) for span in spans]
-    return ", ".join(named[:MAX_SPANS]) + ", ..." * (len(named) > MAX_SPANS)
+    more = ", ..." * (len(named) > MAX_SPANS)
+    return f"round{'s' * (len(rounds) > 1)} {', '.join(named[:MAX_SPANS])}{more}"
 
 
 def _backdoor(run: RunFacts) -> Iterator[Block]:
@@ -264,8 +265,10 @@ def _backdoor(run: RunFacts) -> Iterator[Block]:
     if main and run.opinion["trusted"] and (left := run.opinion.get(f"worst_{main}")) is not None:
         at_worst = (
             "A model that always chose the worst answer that the second opinion allows would have "
-            f"an {FIGURE_NAMES[main]} of {shown(main, left)}."
+            f"{figure_of(main, left)}."
         )
+    if not run.opinion["trusted"]:
+        at_worst = "But nobody vouches for its examples, so it is unknown what a backdoor could do."
     yield text(worst_exposure(run.summary), at_worst)
     yield note(cost)
     yield from warnings(opinion_cautions(run.summary))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedthorn.reporting.cautions import counted, describe_lost, listed, lost_classes
+from fedthorn.reporting.cautions import counted, describe_lost, figure_of, listed, lost_classes
 from fedthorn.reporting.run_facts import attackers_in
 from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.formats import Record
@@ -43,12 +43,9 @@ def run_headline(settings: Record, summary: Record, records: Sequence[Record]) -
     rounds = counted(len(records), "round")
     text = f"With {_describe_clients(settings, summary, records)}, {protection(settings)} "
     if key := headline(summary):
-        figure = shown(key, summary[key])
-        figure = (
-            f"{figure} {FIGURE_NAMES[key]}"
-            if key.endswith("accuracy")
-            else f"an {FIGURE_NAMES[key]} of {figure}"
-        )
+        figure = figure_of(key, summary[key])
+        if key.endswith("accuracy"):
+            figure = f"{shown(key, summary[key])} {FIGURE_NAMES[key]}"
         text += f"reached {figure}{_further_figures(summary)} in {rounds}"
     else:
         text += f"ran {rounds}"
@@ -108,7 +105,7 @@ def checks_that_ran(settings: Record, records: Sequence[Record]) -> str:
 def _further_figures(summary: Record) -> str:
     """Accuracy flatters a model where one class is much commoner, and R² has no units."""
     if summary.get("mae") is not None:
-        return f" (a mean absolute error of {shown('mae', summary['mae'])})"
+        return f" ({figure_of('mae', summary['mae'])})"
     if headline(summary) == "balanced_accuracy":
         return f" (an average precision of {summary['average_precision']:.3f})"
     share, balanced, auc = map(summary.get, ("majority_share", "balanced_accuracy", "auc"))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedthorn.reporting.cautions import class_name, listed
+from fedthorn.reporting.cautions import class_name, figure_of, listed
 from fedthorn.reporting.exposure import EXPOSURES, Exposure
 from fedthorn.runs.figures import FIGURE_NAMES, shown
 from fedthorn.runs.formats import Record
@@ -102,10 +102,9 @@ def _effect(summary: Record, opinion: Record) -> str:
     if opinion[main := _main(summary)] is None or (own := _own_figure(summary)) is None:
         return f"{text} It is expected to overrule {opinion['expected_overruled']:.1%} of them."
     rows = "the held-out examples" if opinion["private"] else "the test set"
-    article = "a" if (name := FIGURE_NAMES[main]).startswith("balanced") else "an"
     return (
-        f"{text} It overrules {opinion['overruled']:.1%} on {rows}, for {article} {name} of "
-        f"{shown(main, opinion[main])} against the model's own {shown(main, own)}."
+        f"{text} It overrules {opinion['overruled']:.1%} on {rows}, for "
+        f"{figure_of(main, opinion[main])} against the model's own {shown(main, own)}."
     )
 
 

@@ -73,8 +73,8 @@ def test_the_page_answers_in_order_with_visible_reasons_and_prints(show, tmp_pat
     assert abs(datetime.now(UTC) - today).days == 0
     assert f"{today.day} {today:%B %Y}" in said
     assert hashlib.sha256((tmp_path / "model.safetensors").read_bytes()).hexdigest() in said
-    assert "150 of 150 rounds (1 to 150)" in said
-    assert "In round 150, the last time: its norm of 149 is too large" in said
+    assert "150 of 150 times (rounds 1 to 150)" in said
+    assert "last in round 150: its norm of 149 is too large" in said
     assert "no attack" not in page.inner_text("body").lower()
     assert str(tmp_path) not in page.content()
     page.emulate_media(media="print")

@@ -9,7 +9,12 @@ from typing import NamedTuple, Self
 from fedthorn.errors import printable
 from fedthorn.reporting.audit_page import audit_sentences
 from fedthorn.reporting.cautions import listed
-from fedthorn.reporting.quality import mostly_missed, only_guesses, quality_table
+from fedthorn.reporting.quality import (
+    mostly_false_alarms,
+    mostly_missed,
+    only_guesses,
+    quality_table,
+)
 from fedthorn.reporting.run_facts import COUNTED, RunFacts
 from fedthorn.reporting.run_sentences import how_it_stopped
 from fedthorn.reporting.second_opinion import worst_exposure
@@ -132,7 +137,7 @@ def _audit_step(run: RunFacts, advice: str, given: list[str]) -> Step:
 def _removal(run: RunFacts, audit: Record) -> Iterator[Step]:
     given, blamed = audit["run"]["arguments"], audit["blamed"]
     if blamed and not run.is_own_app:
-        who = listed([run.name(client) for client in blamed])
+        who = run.names(blamed)
         text = f"Train again without {who}, and then read the new run's report."
         yield Step(text, _rollback(run, blamed))
     text = f"{'Or make' if blamed and not run.is_own_app else 'Make'} a copy that unlearns the "
@@ -153,14 +158,16 @@ def _of_quality(run: RunFacts) -> Iterator[Reason]:
         yield Reason(Level.OPEN, "Nothing measured how good it is.", (step,))
     elif missed := mostly_missed(run):
         yield Reason(Level.RISK, f"It misses most cases of a class: {listed(missed)}.")
+    if wrong := mostly_false_alarms(run):
+        yield Reason(Level.RISK, f"Most of its answers of a rare class are wrong: {listed(wrong)}.")
     gains = {site: e["gain"] for site, e in run.summary.get("sites", {}).items() if "gain" in e}
     if alone := [
-        run.name(site)
+        site
         for site, gain in gains.items()
         if gain["verdict"] == "as-well-alone" or gain["value"] <= 0
     ]:
         text = "A model trained on the site's own data alone did about as well, or better, at"
-        yield Reason(Level.RISK, f"{text} {listed(alone)}.")
+        yield Reason(Level.RISK, f"{text} {run.names(alone)}.")
 
 
 def _of_answers(run: RunFacts) -> Iterator[Reason]:
@@ -192,7 +199,7 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
         text = "It was repaired" + " after an audit found a backdoor" * bool(repair["triggers"])
         yield Reason(Level.RISK, f"{text}. A repair can leave the real trigger working.")
     if rollback := run.summary.get("rollback"):
-        who = listed([run.name(client) for client in rollback["without"]])
+        who = run.names(rollback["without"])
         yield Reason(Level.RISK, f"It was rolled back, and trained on without {who}.")
     if run.settings["defense"] == "fedavg" and run.settings["gate"] == "off":
         yield Reason(Level.RISK, "It was trained with no defense.")
@@ -209,7 +216,7 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
         if len(own.among(["rejected"])) >= MOSTLY * own.turns
     ]
     if rejected:
-        who = listed([run.name(client) for client in rejected])
+        who = run.names(rejected)
         steps = [Step(f"Ask {who} to check the data, and who has had access to it.")]
         text = (
             f"The defense left out {who} in half or more of the rounds. It cannot tell whether "

@@ -56,6 +56,17 @@ def mostly_missed(run: RunFacts) -> list[str]:
     return [f"{1 - recall:.0%} of “{class_name(run.summary, at)}”" for recall, at in low]
 
 
+def mostly_false_alarms(run: RunFacts) -> list[str]:
+    """The rare classes that the default answers give wrongly more often than rightly."""
+    tables = _checked(run).get("thresholds") or run.summary.get("thresholds") or {}
+    return [
+        f"{1 - row['precision']:.0%} for “{name}”"
+        for name, rows in tables.items()
+        for row in rows
+        if row["threshold"] is None and row["precision"] is not None and row["precision"] < 0.5
+    ]
+
+
 def quality(run: RunFacts) -> list[Block]:
     if not (figures := quality_table(run)).rows:
         who = "Your app reported no figures" if run.is_own_app else "It was not measured"

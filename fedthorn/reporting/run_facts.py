@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Self
 
 from fedthorn.errors import InputError, printable
+from fedthorn.reporting.cautions import listed
 from fedthorn.runs import migrations
 from fedthorn.runs.audits import handed_on, read_audit
 from fedthorn.runs.figures import summarise
@@ -64,7 +65,9 @@ class RunFacts:
 
     @property
     def is_deployed(self) -> bool:
-        return bool(self.summary.get("deployed"))
+        """A run that failed before it met its sites has not yet recorded that."""
+        at_sites = self.settings.get("dataset", "").startswith("site-")
+        return bool(self.summary.get("deployed") or self.summary.get("superlink") or at_sites)
 
     @property
     def party(self) -> str:
@@ -148,6 +151,12 @@ class RunFacts:
         """Runs that split by rows recorded their sites by number, and their notes use that."""
         names = self.summary.get("client_names", {}) if self.settings.get("split") == "rows" else {}
         return printable(f"{names[client]} (client {client})" if client in names else client, 100)
+
+    def names(self, clients: Sequence[str], most: int = 5) -> str:
+        """For a sentence, in which a bare number would not read as a name."""
+        names = [self.name(client) for client in clients]
+        lead = f"{self.party}{'s' * (len(names) > 1)} " if names and names[0].isdigit() else ""
+        return lead + listed(names, most)
 
 
 def attackers_in(summary: Record, records: Sequence[Record]) -> list[str]:

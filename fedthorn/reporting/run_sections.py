@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from fedthorn.config.client_lists import names_in
 from fedthorn.reporting.audit_page import audit_page, audit_sentences
 from fedthorn.reporting.blocks import Block, Section, note, section, table, text, warnings
 from fedthorn.reporting.cautions import about_clients, counted, figure_of, listed, unarmed_attackers
@@ -68,7 +67,7 @@ def simulation(run: RunFacts) -> Section | None:
     summary = run.summary
     if not run.records or not (summary.get("attackers") or summary["attack_success"] is not None):
         return None
-    who = listed([run.name(client) for client in run.attackers], MAX_NAMED)
+    who = run.names(run.attackers, MAX_NAMED)
     blocks = [
         note("A real run has none of these figures, since nobody knows who attacks it, or how."),
         text(
@@ -160,6 +159,8 @@ def _data(run: RunFacts) -> str:
     if run.is_deployed:
         own = "Each site's own, which stayed there and which the server could not inspect."
         return own if dataset.startswith("site-") else f"{dataset}, at sites on their own machines."
+    if "deployed" not in run.summary and not run.records:
+        return f"{dataset}."
     if run.summary.get("client_names"):
         return f"{dataset}, divided by the site that it came from. One machine simulated all sites."
     return f"{dataset}, divided among made-up clients. One machine simulated them all."
@@ -183,9 +184,9 @@ def _changes(run: RunFacts) -> Iterator[str]:
         kept = [c for c in without if c in run.clients and run.clients[c].among(COUNTED)]
         yield (
             f"This model was rolled back to {f'round {to}' if to else 'the start'}, and trained on "
-            f"without {listed([run.name(client) for client in without])}. "
+            f"without {run.names(without)}. "
             + (
-                f"It still holds earlier updates of {listed([run.name(c) for c in kept])}."
+                f"It still holds earlier updates of {run.names(kept)}."
                 if kept
                 else "It holds none of the updates that they had sent."
             )
@@ -202,7 +203,7 @@ def _changes(run: RunFacts) -> Iterator[str]:
 def _left_out(run: RunFacts) -> Iterator[Block]:
     party = run.party
     out = {client: own for client, own in run.clients.items() if own.among(EXCLUDED)}
-    barred = ", ".join(names_in(run.settings.get("without", "")))
+    barred = run.settings.get("without", "").replace("+", ", ")
     if out:
         yield text(
             f"{len(out):,} of {counted(len(run.clients), party)} had updates left out.",
@@ -218,8 +219,7 @@ def _left_out(run: RunFacts) -> Iterator[Block]:
             "join. That does not show that all were honest, or that their data was sound."
         )
     if barred:
-        who = [run.name(c) for c in run.summary.get("rollback", {}).get("without", ())]
-        yield text(f"The operator chose to go on without {listed(who, MAX_NAMED) or barred}.")
+        yield text(f"The operator chose to go on without {barred}.")
     if (defense := run.settings["defense"]) != "fedavg":
         yield text(f"The defense, which screens the updates before they count, was {defense}.")
     yield note(checks_that_ran(run.settings, run.records))

@@ -15,7 +15,6 @@ from fedthorn.runs.site_figures import (
     NO_BASELINE,
     TOO_FEW,
     UNANSWERED,
-    compared_in,
     verdict,
 )
 from fedthorn.server_app.strategy import ScheduledStrategy
@@ -49,30 +48,30 @@ def figures_by_site(strategy: ScheduledStrategy) -> dict[str, Record]:
     return sites
 
 
-def entry_from(claim: Mapping[str, object]) -> Record:
-    """What can be used of a site's `site_scores`, in which it may have put anything."""
+def entry_from(claim: Mapping[str, object], name: str) -> Record:
+    """What can be used of a site's `site_scores`, in which it may have put anything.
+
+    Models are compared by the figure of this `name`.
+    """
     examples = finite_number(claim.get("examples"))
     if not claim:
         return {MISSING: TOO_FEW}
     if not (examples and 1 <= examples < _LARGEST and (own := _figures(claim, ""))):
         return {MISSING: "its reply held no usable figures"}
-    entry: Record = {"examples": int(examples)} | own
+    entry: Record = {"examples": int(examples), "figure": name} | own
     if not (alone := _figures(claim, ALONE)):
         return entry
     entry["alone"] = alone
-    name = compared_in(own)
-    margins = [finite_number(claim.get(lead + MARGIN)) or 0 for lead in ("", ALONE, GAIN)]
-    if name is None or name not in alone:
+    if name not in own.keys() & alone.keys():
         return entry
-    gain = _rounded(own[name] - alone[name])
-    interval = None
+    gain, interval = _rounded(own[name] - alone[name]), None
+    margins = [finite_number(claim.get(lead + MARGIN)) or 0 for lead in ("", ALONE, GAIN)]
     if all(0 < margin < _LARGEST for margin in margins):
         low, high = _RANGES.get(name, (0.0, 1.0))
         entry["interval"] = _interval(own[name], margins[0], low, high)
         alone["interval"] = _interval(alone[name], margins[1], low, high)
         interval = _interval(gain, margins[2], low - high, high - low)
-    found = {"figure": name, "value": gain, "interval": interval, "verdict": verdict(interval)}
-    return entry | {"gain": found}
+    return entry | {"gain": {"value": gain, "interval": interval, "verdict": verdict(interval)}}
 
 
 def _figures(claim: Mapping[str, object], lead: str) -> Record:
@@ -94,7 +93,7 @@ def _rounded(value: float) -> float:
 
 def _with_baseline(earlier: Record, entry: Record) -> Record:
     """A site that fails to train alone keeps the figures that it gave before."""
-    if "gain" in entry or MISSING in earlier:
+    if "alone" in entry or MISSING in earlier:
         return entry
     why = entry.get(MISSING, "its own model gave no usable figures")
     return earlier | {NO_BASELINE: why} | {key: entry[key] for key in entry.keys() & {UNANSWERED}}
@@ -108,26 +107,30 @@ def _measured_here(strategy: ScheduledStrategy) -> dict[str, Record]:
     for client in (client for client in data.active if data.ids[client] in asked):
         answers, rows = answers_to(seen_test_set(data, client)), own_test_rows(data, client)
         groups = data.rows.group[data.rows.test[rows]]
-        sites[data.ids[client]] = entry_from(site_scores(answers, rows, groups))
+        sites[data.ids[client]] = entry_from(
+            site_scores(answers, rows, groups), answers.target.headline
+        )
     return sites
 
 
 def _asked(strategy: ScheduledStrategy, kind: str) -> dict[str, Record]:
-    nodes = strategy.asked_nodes()
+    nodes, name = strategy.asked_nodes(), strategy.learner.target.headline
     messages = strategy.messages(nodes, encode(strategy.learner.arrays()), kind)
     replies = {reply.metadata.src_node_id: reply for reply in strategy.clients.exchange(messages)}
     return {
-        site: _entry_of(replies.get(node)) if node is not None else _unanswered("it was offline")
+        site: _entry_of(replies.get(node), name)
+        if node is not None
+        else _unanswered("it was offline")
         for site, node in nodes.items()
     }
 
 
-def _entry_of(reply: Message | None) -> Record:
+def _entry_of(reply: Message | None, name: str) -> Record:
     if reply is None:
         return _unanswered("it did not reply in time")
     if reply.has_error():
         return _unanswered(f"it gave no answer ({printable(reply.error.reason, 200)})")
-    return entry_from(reply.content.metric_records.get("metrics", {}))
+    return entry_from(reply.content.metric_records.get("metrics", {}), name)
 
 
 def _unanswered(why: str) -> Record:

@@ -55,7 +55,7 @@ def _by_site(run: RunFolder, linear: LogisticRegression | Ridge) -> list[tuple]:
     data, rows = prepare(run.config()), []
     for site, entry in run.summary()["sites"].items():
         if gain := entry.get("gain"):
-            client, figure = data.names.index(site), gain["figure"]
+            client, figure = data.names.index(site), entry["figure"]
             own = data.everything.take(all_own_rows(data, client))
             test = data.test.take(own_test_rows(data, client))
             linear.fit(np.nan_to_num(own.inputs), own.labels)

@@ -7,13 +7,12 @@ import numpy as np
 from fedthorn.data.examples import Examples, Rows
 from fedthorn.data.personal import FEWEST
 from fedthorn.models.learner import Learner
-from fedthorn.runs.site_figures import COMPARED, compared_in
 
 Figures = dict[str, float]
 
 # In a reply, these name the half-width of a 95% interval, and lead the names of further figures.
 MARGIN, ALONE, GAIN = "margin", "alone/", "gain/"
-TOLD = (*COMPARED, "mae", "f1", "balanced_accuracy", "auc")
+TOLD = ("accuracy", "balanced_accuracy", "auc", "average_precision", "f1", "r2", "mae")
 _MOST_BLOCKS = 50
 
 
@@ -27,7 +26,6 @@ class Answers:
         credit = partial(self.target.credit, learner)
         self._credit = None if whole else learner.map_batches(credit, test)
         self.is_finite = bool(np.isfinite(self._outputs() if whole else self._credit).all())
-        self.compared = compared_in(whole) or self.target.headline
 
     def figures(self, rows: Rows) -> Figures:
         if self._credit is not None:
@@ -40,44 +38,45 @@ def site_scores(
     federated: Answers, rows: Rows, groups: Rows, alone: Answers | None = None
 ) -> Figures:
     """Nothing, unless these `rows` are of enough `groups` of related rows to hide a single one."""
-    if len(np.unique(groups)) < FEWEST:
+    if (count := len(np.unique(groups))) < FEWEST:
         return {}
-    scores = {"examples": len(rows)} | _shareable(federated, rows, groups)
-    if alone is None or not alone.is_finite:
-        return scores
-    scores |= {ALONE + name: value for name, value in _shareable(alone, rows, groups).items()}
-    if federated.compared in scores:
-        scores |= _margins(federated, alone, rows, groups)
+    classes, name = (
+        federated.target.class_numbers(federated.labels[rows]),
+        federated.target.headline,
+    )
+    present = () if classes is None else np.unique(classes)
+    fewest = min((len(np.unique(groups[classes == one])) for one in present), default=count)
+    # A figure that weighs the classes alike would tell how the few rows of a small one fared.
+    told = TOLD if fewest >= FEWEST else ("accuracy",)
+    scores: Figures = {"examples": len(rows)}
+    has_baseline = alone is not None and alone.is_finite
+    for lead, answers in {"": federated, ALONE: alone if has_baseline else None}.items():
+        figures = answers.figures(rows) if answers else {}
+        scores |= {lead + key: figures[key] for key in told if key in figures}
+    if alone and ALONE + name in scores:
+        weighed = len(present) * fewest if name == "balanced_accuracy" else count
+        scores |= _margins(federated, alone, rows, groups, weighed)
     return scores
 
 
-def _shareable(answers: Answers, rows: Rows, groups: Rows) -> Figures:
-    """A figure that weighs the classes alike would tell how the few rows of a small one fared."""
-    figures = answers.figures(rows)
-    classes = answers.target.class_numbers(answers.labels[rows])
-    present = () if classes is None else np.unique(classes)
-    is_small = (len(np.unique(groups[classes == one])) < FEWEST for one in present)
-    return {"accuracy": figures["accuracy"]} if any(is_small) else figures
-
-
-def _margins(federated: Answers, alone: Answers, rows: Rows, groups: Rows) -> Figures:
+def _margins(federated: Answers, alone: Answers, rows: Rows, groups: Rows, count: int) -> Figures:
     """By the jackknife, which leaves out the same block of whole groups for both models.
 
     It finds no spread where all answers are right, or both models agree. So the variance gains
-    that of two more groups, one on each side, as in Agresti's intervals for proportions.
+    that of two more groups, as in Agresti's intervals, among the `count` that the figure rests on.
     """
     from scipy.special import stdtrit
 
     distinct, numbers = np.unique(groups, return_inverse=True)
-    blocks, name = min(len(distinct), _MOST_BLOCKS), federated.compared
+    blocks, name = min(len(distinct), _MOST_BLOCKS), federated.target.headline
     parts = [rows[numbers % blocks != block] for block in range(blocks)]
     ours, theirs = (
         np.array([answers.figures(part).get(name, np.nan) for part in parts])
         for answers in (federated, alone)
     )
+    quantile = stdtrit(min(blocks, count) - 1, 0.975)
     margins = {
-        lead + MARGIN: stdtrit(blocks - 1, 0.975)
-        * np.sqrt((blocks - 1) * values.var() + 2 / len(distinct) ** 2)
+        lead + MARGIN: quantile * np.sqrt((blocks - 1) * values.var() + 2 / count**2)
         for lead, values in {"": ours, ALONE: theirs, GAIN: ours - theirs}.items()
     }
     return {key: float(margin) for key, margin in margins.items() if np.isfinite(margin)}

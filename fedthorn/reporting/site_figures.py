@@ -7,7 +7,7 @@ from typing import Any
 from fedthorn.errors import printable
 from fedthorn.runs.figures import FIGURE_NAMES
 from fedthorn.runs.formats import Record
-from fedthorn.runs.site_figures import MISSING, NO_BASELINE, SITES, SMALL_GAIN, TOO_FEW, compared_in
+from fedthorn.runs.site_figures import MISSING, NO_BASELINE, SITES, SMALL_GAIN, TOO_FEW
 
 MOST_LINES = 12
 # For a row of the table, and for a count of sites.
@@ -24,7 +24,8 @@ def site_table(summary: Record) -> dict[str, Any] | None:
     sites = {site: entry for site, entry in summary.get(SITES, {}).items() if entry}
     if not sites:
         return None
-    name, compared = _main_figure(summary, sites), any("gain" in entry for entry in sites.values())
+    name = next((entry["figure"] for entry in sites.values() if "figure" in entry), "accuracy")
+    compared = any("alone" in entry for entry in sites.values())
     columns = ["Site", "Held-out rows", f"Federated {FIGURE_NAMES[name]}"]
     columns += ["Alone", "Gain", "Verdict"] if compared else []
     rows = [_row(site, entry, name, compared) for site, entry in sites.items()]
@@ -51,49 +52,43 @@ def site_lines(summary: Record) -> list[str]:
     return lines + _cautions(summary, summary[SITES])
 
 
-def _main_figure(summary: Record, sites: Record) -> str:
-    """The run's own, or else that of most sites, since each may claim any."""
-    names = Counter(filter(None, map(compared_in, sites.values())))
-    own = compared_in(summary)
-    return own if own and own in names else max(names, key=names.__getitem__, default="accuracy")
-
-
-def _row(site: str, entry: Record, main: str, compared: bool) -> list[str]:
+def _row(site: str, entry: Record, name: str, compared: bool) -> list[str]:
     site, gain = printable(site, 60), entry.get("gain")
     if MISSING in entry:
         return [site, "", f"no figures, since {entry[MISSING]}"]
-    name = compared_in(entry) or main
-    own = _shown(name, entry.get(name), entry.get("interval"))
-    row = [
-        site,
-        f"{entry['examples']:,}",
-        own if name == main else f"unknown; {FIGURE_NAMES[name]} {own}",
-    ]
-    if not gain:
+    row = [site, f"{entry['examples']:,}", _cell(name, entry)]
+    if "alone" not in entry:
         why = entry.get(NO_BASELINE)
         return [*row, "", "", f"no figures alone, since {why}"] if why and compared else row
-    alone = _shown(name, entry["alone"][name], entry["alone"].get("interval"))
-    gained = _shown(name, gain["value"], gain["interval"], is_change=True)
-    return [*row, alone, gained, _VERDICTS[gain["verdict"]][0]]
+    gained = _shown(name, gain["value"], gain["interval"], "+") if gain else ""
+    return [*row, _cell(name, entry["alone"]), gained, _VERDICTS[_verdict(entry)][0]]
 
 
-def _shown(
-    name: str, value: float | None, interval: Sequence[float] | None, *, is_change: bool = False
-) -> str:
-    if value is None:
-        return "unknown"
-    scale, digits, unit = (
-        (100, 1, " points" if is_change else "%") if name == "accuracy" else (1, 2, "")
-    )
-    sign = "+" if is_change else ""
+def _verdict(entry: Record) -> str:
+    return str(entry["gain"]["verdict"]) if "gain" in entry else "unclear"
+
+
+def _cell(name: str, figures: Record) -> str:
+    if name in figures:
+        return _shown(name, figures[name], figures.get("interval"))
+    plain = figures.get("accuracy")
+    return "unknown" if plain is None else f"unknown (plain accuracy {plain:.1%})"
+
+
+def _shown(name: str, value: float, interval: Sequence[float] | None, sign: str = "") -> str:
+    """A change has a `sign`."""
+    is_percent = name.endswith("accuracy")
+    scale, digits, unit = (100, 1, " points" if sign else "%") if is_percent else (1, 2, "")
     middle, *ends = (f"{scale * x:{sign}z.{digits}f}" for x in (value, *(interval or ())))
     return f"{middle}{unit} ({' to '.join(ends)})" if ends else f"{middle}{unit}"
 
 
 def _range(sites: Record, name: str) -> str:
     values = {site: entry[name] for site, entry in sites.items() if name in entry}
-    if not values:
+    if not any("examples" in entry for entry in sites.values()):
         return "No site has figures of its own."
+    if not values:
+        return f"No site holds back enough rows to tell its {FIGURE_NAMES[name]}."
     worst, best = min(values, key=values.__getitem__), max(values.values())
     lowest = f"{_shown(name, values[worst], None)} at {printable(worst, 60)}"
     spread = (
@@ -103,14 +98,15 @@ def _range(sites: Record, name: str) -> str:
 
 
 def _comparison(sites: Record) -> str:
-    gains = [entry["gain"] for entry in sites.values() if "gain" in entry]
-    counts = Counter(gain["verdict"] for gain in gains)
+    counts = Counter(_verdict(entry) for entry in sites.values() if "alone" in entry)
     parts = [f"{counts[key]} {words}" for key, (_, words) in _VERDICTS.items() if counts[key]]
-    parts += [f"{others} gave no figures"] if (others := len(sites) - len(gains)) else []
+    parts += [f"{others} gave no figures"] if (others := len(sites) - counts.total()) else []
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
     text = f"Of {len(sites)} site{'s' * (len(sites) > 1)}, {listed}."
-    if counts["unclear"] and (ahead := sum(gain["value"] <= 0 for gain in gains)):
-        text += f" The site's own model scored at least as high at {ahead} of {len(gains)}."
+    values = [entry["gain"]["value"] for entry in sites.values() if "gain" in entry]
+    if counts["unclear"] and (ahead := sum(value <= 0 for value in values)):
+        among = "them" if len(values) == len(sites) else f"the {len(values)} that were compared"
+        text += f" At {ahead} of {among}, the site's own model scored at least as high."
     return text
 
 
@@ -120,6 +116,8 @@ def _notes(summary: Record, sites: Record, compared: bool) -> list[str]:
         notes.append(
             "These clients are made up, so each is measured on test rows in its own mix of labels."
         )
+    if any(entry["figure"] not in entry for entry in sites.values() if "figure" in entry):
+        notes.append("A figure is unknown where a site holds back too few rows of some kind.")
     if compared:
         notes.append(
             "Alone, a site trains the same model on its own rows, from the same start and for up "
@@ -144,6 +142,6 @@ def _cautions(summary: Record, sites: Record) -> list[str]:
             "that begins with site-baselines=true."
         )
     failures = [entry[NO_BASELINE] for entry in sites.values() if NO_BASELINE in entry]
-    if failures and not any("gain" in entry for entry in sites.values()):
+    if failures and not any("alone" in entry for entry in sites.values()):
         cautions.append(f"No site has figures of training alone. For the first, {failures[0]}.")
     return cautions

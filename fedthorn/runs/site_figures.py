@@ -9,14 +9,8 @@ SITES = "sites"
 # it again could help.
 MISSING, NO_BASELINE, UNANSWERED = "missing", "no_baseline", "unanswered"
 TOO_FEW = "it holds back too few unrelated examples"
-# Two models are compared by the first of these that there is. Accuracy hides a rare class.
-COMPARED = ("average_precision", "r2", "accuracy")
 # A site does as well alone if its gain is surely no larger than this.
 SMALL_GAIN = 0.05
-
-
-def compared_in(figures: Record) -> str | None:
-    return next((name for name in COMPARED if figures.get(name) is not None), None)
 
 
 def verdict(interval: Sequence[float] | None) -> str:

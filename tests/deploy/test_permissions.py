@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedthorn import InputError
-from fedthorn.client_app.instructions import REFUSED, VERSION, Instructions
+from fedthorn.client_app.instructions import REFUSED, VERSION, Instructions, question
+from fedthorn.client_app.permissions import _KINDS
 from fedthorn.config.schema import Config, Mark
 from fedthorn.deploy.federation import Federation, Registry
 from fedthorn.deploy.node import read_site, run_site_folder
@@ -103,6 +104,14 @@ def test_other_apps_versions_and_messages_are_refused():
     assert "entry forget.hook" in refusal(request(order=hooked))
     (extra := request()).content["memory"] = ArrayRecord()
     assert "the record memory" in refusal(extra)
+
+
+def test_the_protocols_number_rises_with_what_sites_are_sent():
+    """If this fails, raise the number in instructions.py, once a release, and update both here."""
+    keys = set(Config.key_names()) - Config.keys_marked(Mark.PRIVATE)
+    sent = [*keys, *Instructions.model_fields, *question(Config())["config"], *_KINDS]
+    digest = hashlib.sha256(" ".join(sorted(sent)).encode()).hexdigest()[:8]
+    assert (VERSION.partition(" ")[2], digest) == ("(protocol 2)", "7c14ef6b")
 
 
 def test_both_sides_learn_of_a_refusal(tmp_path, monkeypatch, caplog):

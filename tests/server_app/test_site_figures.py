@@ -1,6 +1,7 @@
 """Each site's own figures, beside those of training alone."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,8 +96,23 @@ def test_every_target_is_compared_by_its_own_figure(tmp_path, target, figure):
     summary = run_here(tmp_path / "run", **settings, target=target, site_baselines=True).summary()
     worse = min(summary["sites"].values(), key=lambda entry: entry[figure])  # none can serve both
     assert worse["alone"][figure] > 0.9 > 0.6 > worse[figure]
-    assert (worse["gain"]["figure"], worse["gain"]["verdict"]) == (figure, "better-alone")
+    assert (worse["figure"], worse["gain"]["verdict"]) == (figure, "better-alone")
     assert FIGURE_NAMES[figure] in site_table(summary)["columns"][2]
+
+
+def test_a_rare_class_counts_as_much_as_the_common_one(tmp_path):
+    rows = pandas.concat([site_rows("large", 2500, 0), site_rows("small", 200, 1)])
+    rows.assign(label=np.where(rows["x"] > 1.9, "yes", "no")).to_csv(
+        tmp_path / "r.csv", index=False
+    )
+    settings = SETTINGS | {"dataset": tmp_path / "r.csv", "partition": "column(name=site)"}
+    summary = run_here(tmp_path / "run", **settings, site_baselines=True).summary()
+    large, small = summary["sites"].values()
+    gain = large["balanced_accuracy"] - large["alone"]["balanced_accuracy"]
+    assert large["gain"]["value"] == pytest.approx(gain, abs=1e-5)
+    assert np.ptp(large["gain"]["interval"]) > 0.15  # some 14 rows decide it, and not 500
+    assert "gain" not in small
+    assert re.search("balanced accuracy unknown .*too few rows to tell", site_lines(summary)[2])
 
 
 def test_a_federation_of_one_is_its_own_baseline(tmp_path):
@@ -147,7 +163,7 @@ def test_intervals_hold_the_truth_even_where_rows_are_related(people, visits, ra
             answers(groups % 2, (drawn < rate)[groups])
             for drawn, rate in zip((hardness, other), rates, strict=True)
         )
-        entry = entry_from(site_scores(ours, np.arange(len(groups)), groups, theirs))
+        entry = entry_from(site_scores(ours, np.arange(len(groups)), groups, theirs), "accuracy")
         truths = [(entry, rates[0]), (entry["gain"], rates[0] - rates[1])]
         held.append([low <= truth <= high for e, truth in truths for low, high in [e["interval"]]])
     assert np.mean(held, axis=0).min() >= 0.9
@@ -172,9 +188,9 @@ CLAIMS = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(CLAIMS, min_size=1, max_size=3))
-def test_whatever_sites_claim_can_be_stored_and_shown(claims):
-    sites = {str(at): entry_from(claim) for at, claim in enumerate(claims)}
+@given(st.lists(CLAIMS, min_size=1, max_size=3), st.sampled_from(["accuracy", "r2"]))
+def test_whatever_sites_claim_can_be_stored_and_shown(claims, name):
+    sites = {str(at): entry_from(claim, name) for at, claim in enumerate(claims)}
     assert "<b>" not in json.dumps(sites, allow_nan=False)
     assert all(0 <= entry.get("accuracy", 0) <= 1 for entry in sites.values())
     table = site_table(summary := {"sites": sites, "deployed": True})

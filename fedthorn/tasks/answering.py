@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ import torch
 class Answering:
     """The `model` reads a shell's arguments with `given`, and scores inputs with `outputs`."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: Any, decode: Callable[..., Any]) -> None:
         self._model, self._classes = model, json.loads((folder / "classes.json").read_bytes())
+        self._decode = partial(decode, **json.loads((folder / "answers.json").read_bytes()))
 
-    def predict(self, *inputs: Any, **options: Any) -> list[str]:
-        """The label of each input."""
-        return self.predict_columns(*inputs, **options)["label"]
+    def predict(self, *inputs: Any, **options: Any) -> list[Any]:
+        """The label of each input, or its value."""
+        return next(iter(self.predict_columns(*inputs, **options).values()))
 
     @torch.no_grad()
     def predict_columns(self, *inputs: Any, **options: Any) -> dict[str, list[Any]]:
-        """Each input's "label" and "confidence", and if it was checked, "overruled"."""
-        columns: dict[str, list[Any]] = {"label": [], "confidence": []}
+        """Each input's "label" and "confidence", or its "value"; and if checked, "overruled"."""
+        columns: dict[str, list[Any]] = self._decode(
+            torch.zeros(0, len(self._classes)), self._classes
+        )
         batches: Iterator[Any] = self._model.outputs(*inputs, **options)
         if self._model.checked:
             columns["overruled"] = []
@@ -31,8 +35,8 @@ class Answering:
             if self._model.checked:
                 scores, overruled = scores
                 columns["overruled"] += overruled.tolist()
-            columns["label"] += [self._classes[at] for at in scores.argmax(dim=1).tolist()]
-            columns["confidence"] += scores.float().softmax(dim=1).amax(dim=1).tolist()
+            for name, values in self._decode(scores, self._classes).items():
+                columns[name] += values
         return columns
 
     def main(self, arguments: list[str], usage: str) -> None:
@@ -43,7 +47,7 @@ class Answering:
             columns = self.predict_columns(*given)
         except (OSError, ValueError) as error:
             sys.exit(str(error))
-        lines, overruled = columns["label"], columns.get("overruled", [])
+        lines, overruled = next(iter(columns.values())), columns.get("overruled", [])
         if marks:
             lines = [f"{a}\t{json.dumps(b)}" for a, b in zip(lines, overruled, strict=True)]
         elif any(overruled):

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +22,7 @@ from fedthorn.tasks import answering
 
 _SCRIPT_END = """
 exported = ExportedModel(Path(__file__).parent, checked={checked})
-answering = Answering(Path(__file__).parent, exported)
+answering = Answering(Path(__file__).parent, exported, {decode})
 predict, predict_columns = answering.predict, answering.predict_columns
 {more}
 if __name__ == "__main__":
@@ -58,13 +59,13 @@ class Scores(nn.Module):
     def __init__(self, learner: Learner, check: Checker | None, *, marks: bool = False) -> None:
         super().__init__()
         self.module, self._logits = learner.model, learner.forward
-        self.check, self._marks = check, marks
+        self.check, self._marks, self._in_units = check, marks, learner.target.in_units
 
     def forward(self, inputs: Tensor) -> object:
         if self.check is None:
-            return self._logits(inputs)
-        answers = self.check(inputs, self._logits(inputs))
-        return answers if self._marks else answers[0]
+            return self._in_units(self._logits(inputs))
+        scores, overruled = self.check(inputs, self._logits(inputs))
+        return (self._in_units(scores), overruled) if self._marks else self._in_units(scores)
 
 
 def write_program(module: nn.Module, path: Path, *examples: Tensor) -> None:
@@ -95,9 +96,16 @@ def copy_preprocessing(package: ModuleType, folder: Path) -> None:
 
 
 def write_script(
-    source: str, classes: Sequence[str], folder: Path, *, checked: bool, more: str = ""
+    source: str, target: Any, classes: Sequence[str], folder: Path, *, checked: bool, more: str = ""
 ) -> None:
-    """predict.py, as one file. The `source` defines `ExportedModel`, and `more` further names."""
-    parts = source, inspect.getsource(answering), _SCRIPT_END.format(checked=checked, more=more)
+    """predict.py, as one file. The `source` defines `ExportedModel`, and `more` further names.
+
+    The `target` decodes what that model gives, which for a program is in the user's units.
+    """
+    answers, facts = target.decoding(len(classes))
+    modules = sys.modules[answers.__module__], answering
+    end = _SCRIPT_END.format(checked=checked, more=more, decode=answers.__name__)
+    parts = source, *map(inspect.getsource, modules), end
     (folder / "predict.py").write_text("\n\n".join(parts), encoding="utf-8")
     (folder / "classes.json").write_text(json.dumps(classes), encoding="utf-8")
+    (folder / "answers.json").write_text(json.dumps(facts), encoding="utf-8")

@@ -12,7 +12,7 @@ from fedthorn.data.targets import checks, decisions
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
 from fedthorn.data.targets.precision import average_precision
-from fedthorn.data.targets.target import Labelled, Scorer, cross_entropy, is_right
+from fedthorn.data.targets.target import Decoding, Labelled, Scorer, cross_entropy, is_right
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class Classification(Weighted):
     name = "class"
+    problem_type = "single_label_classification"
     has_classes = True
 
     @property
@@ -70,8 +71,9 @@ class Classification(Weighted):
     def likelihood(self, model: Scorer, inputs: "Tensor", labels: "Tensor") -> "Tensor":
         return model.forward(inputs).softmax(dim=1).gather(1, labels[:, None])
 
-    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        return decisions.class_answers(outputs, names, self.log_prior(len(names)), self.thresholds)
+    def decoding(self, outputs: int) -> Decoding:
+        facts = {"log_prior": self.log_prior(outputs), "thresholds": self.thresholds}
+        return Decoding(decisions.class_answers, facts)
 
     def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
         return decisions.class_chances(outputs, names, self.log_prior(len(names)))

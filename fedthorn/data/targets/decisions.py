@@ -46,6 +46,12 @@ def label_answers(
     }
 
 
+def number_answers(
+    outputs: "Tensor", names: Sequence[str], centre: float, spread: float
+) -> Columns:
+    return {"value": (outputs[:, 0].double() * spread + centre).tolist()}
+
+
 def class_chances(outputs: "Tensor", names: Sequence[str], log_prior: Sequence[float]) -> Columns:
     return _named(_with_prior(outputs, log_prior).softmax(dim=1), names)
 

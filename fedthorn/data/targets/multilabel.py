@@ -17,7 +17,7 @@ from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
 from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
 from fedthorn.data.targets.precision import average_precision
-from fedthorn.data.targets.target import LabelCells, Labelled, Scorer, TargetSettings
+from fedthorn.data.targets.target import Decoding, LabelCells, Labelled, Scorer, TargetSettings
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class MultiLabel(Weighted):
     """A row of labels holds 1 or 0 for each. Only a site that lacks a label's column has NaN."""
 
     name = "labels"
+    problem_type = "multi_label_classification"
     headline = "average_precision"
     reads_lists = True
 
@@ -127,8 +128,9 @@ class MultiLabel(Weighted):
         """A backdoor does not care for the labels that are NaN."""
         return (((outputs > 0) == wanted) | wanted.isnan()).all(dim=1)
 
-    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        return decisions.label_answers(outputs, names, self.log_prior(len(names)), self.thresholds)
+    def decoding(self, outputs: int) -> Decoding:
+        facts = {"log_prior": self.log_prior(outputs), "thresholds": self.thresholds}
+        return Decoding(decisions.label_answers, facts)
 
     def probabilities(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
         return decisions.label_chances(outputs, names, self.log_prior(len(names)))

@@ -11,9 +11,17 @@ from numpy.typing import NDArray
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.personal import FEWEST
 from fedthorn.data.scales import Scale
+from fedthorn.data.targets import decisions
 from fedthorn.data.targets.agreement import Agreement
 from fedthorn.data.targets.labels import MAX_CLASSES
-from fedthorn.data.targets.target import LabelCells, Labelled, Scored, Scorer, TargetSettings
+from fedthorn.data.targets.target import (
+    Decoding,
+    LabelCells,
+    Labelled,
+    Scored,
+    Scorer,
+    TargetSettings,
+)
 from fedthorn.errors import InputError, UnusableDataError
 
 if TYPE_CHECKING:
@@ -33,6 +41,7 @@ class Number(Scored):
     scale: Scale = Scale(0.0, 1.0)  # noqa: RUF009
 
     name = "number"
+    problem_type = "regression"
     headline = "r2"
 
     def under(self, config: TargetSettings) -> Self:
@@ -110,8 +119,11 @@ class Number(Scored):
     def in_units(self, outputs: "Tensor") -> "Tensor":
         return outputs.double() * self.scale.spread + self.scale.centre
 
-    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
-        return {"value": self.in_units(outputs)[:, 0].tolist()}
+    def converted(self) -> Self:
+        return replace(self, scale=Scale(0.0, 1.0))
+
+    def decoding(self, outputs: int) -> Decoding:
+        return Decoding(decisions.number_answers, self.scale._asdict())
 
     def metrics(
         self, outputs: Callable[[], NDArray[np.float32]], labels: Labels, source: int | str

@@ -39,6 +39,16 @@ class Labelled(NamedTuple):
     notes: Sequence[str] = ()
 
 
+class Decoding(NamedTuple):
+    """`answers` takes the outputs, their names and the `facts`, which JSON can hold.
+
+    An exported predict.py holds a copy of its module, which must not import fedthorn.
+    """
+
+    answers: Callable[..., dict[str, list[Any]]]
+    facts: Mapping[str, object]
+
+
 class LabelCells(Protocol):
     """The cells that hold a file's labels, and the ways in which the readers can read them."""
 
@@ -174,6 +184,10 @@ class Target(ABC, Generic[Model]):
         """From those units to the user's."""
         return outputs
 
+    def converted(self) -> Self:
+        """The target of a model whose outputs are already `in_units`."""
+        return self
+
     def counts(self, labels: Labels, outputs: int) -> list[int]:
         """How many examples have each name, if that means anything."""
         return list(np.bincount(labels, minlength=outputs).tolist())
@@ -242,7 +256,20 @@ class Target(ABC, Generic[Model]):
 
 
 class Scored(Target[Scorer]):
-    """A target whose loss follows from a row of outputs for each input."""
+    """A target whose loss follows from a row of outputs for each input.
+
+    Attributes:
+        problem_type: What transformers calls it.
+    """
+
+    problem_type: ClassVar[str]
+
+    @abstractmethod
+    def decoding(self, outputs: int) -> Decoding: ...
+
+    def decode(self, outputs: "Tensor", names: Sequence[str]) -> dict[str, list[Any]]:
+        answers, facts = self.decoding(len(names))
+        return answers(outputs, names, **facts)
 
     @abstractmethod
     def loss_of(self, outputs: "Tensor", labels: "Tensor") -> "Tensor":

@@ -169,7 +169,9 @@ class ArrayModelSaver(ModelSaver):
 
         super().export(learner, example, classes, folder, check)
         more = "prepare = exported.prepare\n"
-        write_script(_SCRIPT, classes, folder, checked=bool(check), more=more)
+        write_script(
+            _SCRIPT, learner.target.converted(), classes, folder, checked=bool(check), more=more
+        )
         (folder / "arrays.json").write_text(str(_schema(self.config)), encoding="utf-8")
         copy_preprocessing(arrays, folder)
 

@@ -45,7 +45,9 @@ def build(model: str, own: Pretrained, side: int, classes: int) -> Any:
         ) from error
 
 
-def save(module: Any, repository: str, side: int, folder: Path, classes: Sequence[str]) -> None:
+def save(
+    module: Any, repository: str, side: int, folder: Path, classes: Sequence[str], problem: str
+) -> None:
     """A Hugging Face folder whose processor does as training did. Without `classes`, no weights."""
     own, state = on_hub(repository), module.state_dict() if classes else {}
     weights = {name: value.cpu().contiguous() for name, value in state.items()}
@@ -57,6 +59,7 @@ def save(module: Any, repository: str, side: int, folder: Path, classes: Sequenc
             **{"interpolation": "bicubic", "crop_mode": "squash", "crop_pct": 1.0},
         }
         settings |= {"num_classes": module.num_classes, "label_names": classes or None}
+        settings["problem_type"] = problem
         (folder / "config.json").write_text(json.dumps(settings, indent=2))
         if classes:
             save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -75,6 +78,7 @@ def save(module: Any, repository: str, side: int, folder: Path, classes: Sequenc
     (folder / "preprocessor_config.json").write_text(json.dumps(steps, indent=2))
     if classes:
         hub.name_classes(module.config, classes)
+        module.config.problem_type = problem
         module.save_pretrained(folder, state_dict=weights)
     else:
         module.config.save_pretrained(folder)

@@ -245,10 +245,14 @@ class ImageModelSaver(ModelSaver):
         folder: Path,
         check: "Checker | None",
     ) -> None:
+        from fedthorn.tasks.hub_heads import head_in_units
         from fedthorn.tasks.programs import write_answers, write_script
 
+        target = learner.target.converted()
         if self.config.model.startswith("hf:"):
-            _save_for_hub(self.config, learner, folder, classes)
+            with head_in_units(learner, example, classes) as head:
+                _save_for_hub(self.config, learner, folder, head.names)
+            target = target if check else head.target
             if check:
                 write_answers(learner, check, example, folder)
         else:
@@ -256,7 +260,7 @@ class ImageModelSaver(ModelSaver):
         scale = _scale(self.config) or Range()
         steps = {"size": example.shape[-1], "channels": example.shape[1], **scale._asdict()}
         (folder / "preprocessing.json").write_text(json.dumps(steps))
-        write_script(inspect.getsource(standalone), classes, folder, checked=bool(check))
+        write_script(inspect.getsource(standalone), target, classes, folder, checked=bool(check))
 
 
 class Images(Task):
@@ -335,7 +339,8 @@ def _site_listing(site: Site) -> Listing:
 def _save_for_hub(config: Config, learner: "Learner", folder: Path, classes: Sequence[str]) -> None:
     from fedthorn.tasks.images.libraries import save
 
-    save(learner.model, config.model[3:], config.image_size, folder, classes)
+    target: Any = learner.target
+    save(learner.model, config.model[3:], config.image_size, folder, classes, target.problem_type)
 
 
 # The runs of a comparison share these.

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fedthorn.data.readers import tables
 from fedthorn.data.readers.tables.schema import Schema
+from fedthorn.data.targets.target import Target
 
 USAGE = """
 # Needs torch, numpy and pyarrow, and openpyxl for Excel. In a shell: python predict.py rows.csv
@@ -19,10 +21,12 @@ from preprocessing.standalone import ExportedModel
 
 
 def write_preprocessing(
-    schema: Schema, classes: Sequence[str], folder: Path, *, checked: bool
+    schema: Schema, target: Target[Any], classes: Sequence[str], folder: Path, *, checked: bool
 ) -> None:
     from fedthorn.tasks.programs import copy_preprocessing, write_script
 
-    write_script(_SCRIPT, classes, folder, checked=checked, more="prepare = exported.prepare\n")
+    write_script(
+        _SCRIPT, target, classes, folder, checked=checked, more="prepare = exported.prepare\n"
+    )
     (folder / "columns.json").write_text(str(schema), encoding="utf-8")
     copy_preprocessing(tables, folder)

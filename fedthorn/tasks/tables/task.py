@@ -51,7 +51,8 @@ _DATASETS = {
 }
 _MODELS = {
     "mlp": "For tables: two hidden layers, of 64 and 32 units",
-    "linear": "For tables: logistic regression",
+    "binned-mlp": "For tables: mlp with each measurement also in bins, for a number or labels",
+    "linear": "For tables: logistic or linear regression",
 }
 _PRESET = {
     "model": "mlp",
@@ -62,6 +63,8 @@ _PRESET = {
 }
 _AT_SITES = "site-tables"
 _ROWS_AT_ONCE = 65_536
+# What the defaults assume where the server cannot count.
+_ROWS_AT_SITES = 10_000
 
 _parsed = lru_cache(maxsize=2)(Schema.parse)
 
@@ -202,7 +205,10 @@ class TableModelSaver(ModelSaver):
         check: "Checker | None",
     ) -> None:
         super().export(learner, example, classes, folder, check)
-        program.write_preprocessing(_schema(self.config), classes, folder, checked=bool(check))
+        target = learner.target.converted()
+        program.write_preprocessing(
+            _schema(self.config), target, classes, folder, checked=bool(check)
+        )
 
 
 class Tables(Task):
@@ -240,12 +246,23 @@ class Tables(Task):
         if config.dataset == self.site_dataset:
             if config.category_columns:
                 raise InputError("With site-tables, give category-columns to each site instead.")
-            return {}
-        raw = self.reader.load()
-        rows = len(raw.labels)
+            return {} if self.target.has_classes else _for_fine_targets(_ROWS_AT_SITES)
+        rows = len(self.reader.load().labels)
+        if not self.target.has_classes:
+            return _for_fine_targets(rows)
         # A small table needs more steps than one pass gives, and a large one fewer.
         size = 16 if rows < 5000 else 64 if rows < 200_000 else 256
         return {"batch-size": size, "local-epochs": 2 if rows < 5000 else 1}
+
+
+def _for_fine_targets(rows: int) -> dict[str, object]:
+    """A number, or the order of rows under each label, takes a closer fit than a class does."""
+    return {
+        "model": "binned-mlp",
+        "batch-size": 32 if rows < 50_000 else 64 if rows < 200_000 else 256,
+        "local-epochs": min(6, max(1, 36_000 // rows)),
+        "weight-decay": 5e-3 if rows < 20_000 else 2e-3 if rows < 100_000 else 5e-4,
+    }
 
 
 def _as_sample(values: Mapping[str, str]) -> dict[str, str]:

@@ -36,16 +36,16 @@ def mean_state(classifier: Any, attention_mask: Any, input_ids: Any) -> Any:
 
 
 class ExportedModel:
-    """Only a checked model needs it. transformers alone gives the unchecked answers."""
-
     def __init__(self, folder: Path, *, checked: bool) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         load = AutoModelForSequenceClassification.from_pretrained
         self._words, self.checked = AutoTokenizer.from_pretrained(folder), checked
-        self._model, self._public = load(folder).eval(), load(folder / PUBLIC_MODEL).eval()
-        self._check = torch.export.load(folder / CHECK).module()
+        self._model = load(folder).eval()
+        if checked:
+            self._public = load(folder / PUBLIC_MODEL).eval()
+            self._check = torch.export.load(folder / CHECK).module()
 
     def given(self, arguments: list[str]) -> list[Path]:
         return [Path(arguments[0])] if len(arguments) == 1 else []
@@ -61,4 +61,5 @@ class ExportedModel:
             tidy = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
             ids = torch.tensor(token_ids(self._words, [tidy.strip()], self._words.model_max_length))
             fed = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            yield self._check(mean_state(self._public, **fed), self._model(**fed).logits)
+            logits = self._model(**fed).logits
+            yield self._check(mean_state(self._public, **fed), logits) if self.checked else logits

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from fedthorn.data.partitions import site_column
 from fedthorn.data.readers.text import datasets
 from fedthorn.data.readers.text.new_texts import new_texts
 from fedthorn.data.targets.catalog import target_of
+from fedthorn.data.targets.target import Scored
 from fedthorn.errors import InputError
 from fedthorn.tasks.task import SiteAgreement
 from fedthorn.tasks.text import pretrained, standalone
@@ -37,6 +38,11 @@ if TYPE_CHECKING:
 _DATASETS = {"imdb": "50,000 film reviews, positive or negative"}
 _MODELS = {"distilbert": "distilbert/distilbert-base-uncased, 67M parameters"}
 _USAGE = """
+from predict import predict
+
+print(predict(["A fine film."]))
+
+# Or the model alone, with no second opinion and no thresholds:
 from transformers import pipeline
 
 classify = pipeline("text-classification", model=".")
@@ -106,7 +112,6 @@ class TextInputSpace(TokenInputSpace):
 
 class TextModelSaver(TokenModelSaver):
     usage = _USAGE
-    checked_usage = 'from predict import predict\n\nprint(predict(["A fine film."]))'
 
     def export(
         self,
@@ -119,19 +124,24 @@ class TextModelSaver(TokenModelSaver):
         """The check reads embeddings, which predict.py takes from the public model."""
         import torch
 
+        from fedthorn.tasks.hub_heads import CheckInUnits, head_in_units
         from fedthorn.tasks.programs import write_program, write_script
 
-        super().export(learner, example, classes, folder, None)
+        with head_in_units(learner, example, classes) as head:
+            super().export(learner, example, head.names, folder, None)
         if check:
             encoder: Any = check.trusted.encoder
             with torch.no_grad():
                 given = encoder(tokens := torch.tensor(example)), learner.forward(tokens)
-            write_program(check.of_embeddings(), folder / standalone.CHECK, *given)
+            program = CheckInUnits(check.of_embeddings(), learner.target, head)
+            write_program(program, folder / standalone.CHECK, *given)
             encoder.model.save_pretrained(folder / standalone.PUBLIC_MODEL)
-            write_script(inspect.getsource(standalone), classes, folder, checked=True)
+        source = inspect.getsource(standalone)
+        write_script(source, head.target, classes, folder, checked=bool(check))
 
     def describe(self, classes: Sequence[str], module: Any, words: Any) -> None:
         hub.name_classes(module.config, classes)
+        module.config.problem_type = cast(Scored, self.task.target).problem_type
         words.padding_side = "right"
 
 

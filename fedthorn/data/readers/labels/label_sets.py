@@ -19,7 +19,7 @@ from fedthorn.errors import InputError, printable
 
 _MARKS = {
     **dict.fromkeys(("x", "✓", "✔", "+", "positive", "present"), True),
-    **dict.fromkeys(("-", "negative", "absent"), False),
+    **dict.fromkeys(("-", "-1", "negative", "absent"), False),
 }
 _NO_LABEL = {"", "-", "none"}
 _ITEM = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|([^\s,'"][^,]*)""")

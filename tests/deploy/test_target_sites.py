@@ -75,6 +75,6 @@ def test_sites_write_labels_in_their_own_ways_and_add_to_the_servers(tmp_path):
     summary = folder.summary()
     assert summary["classes"] == ["bleeding", "infection", "pneumonia", "fall"]
     assert summary["data_notes"][-1] == "Only site b has the labels: fall."
-    assert set(statuses(folder)[-1].values()) == {"accepted"}
+    assert set(statuses(folder)[-1].values()) == {"aggregated"}
     assert min(summary["average_precisions"][:3]) > 0.35
     assert summary["average_precisions"][3] is None

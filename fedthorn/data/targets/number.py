@@ -141,7 +141,7 @@ class Number(Scored):
     def strata(self, labels: Labels) -> Strata:
         """Up to ten ranges with as many rows each."""
         ordered, count = np.sort(labels), np.clip(len(labels) // _ROWS_OF_A_STRATUM, 1, _STRATA)
-        cuts = ordered[len(labels) * np.arange(1, count) // count]
+        cuts = ordered[len(labels) * np.arange(1, count) // count - 1]
         return np.searchsorted(np.unique(cuts), labels)
 
     def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:

@@ -68,7 +68,9 @@ def central(train: Examples, test: Examples, seed: int) -> dict[str, float]:
     if train.labels.ndim == 1:
         trees: Any = ensemble.HistGradientBoostingRegressor(random_state=seed)
         models = {"trees": trees, "linear": linear_model.RidgeCV(np.logspace(-2, 4, 13))}
-        said = {k: m.fit(train.inputs, train.labels).predict(test.inputs) for k, m in models.items()}
+        said = {
+            k: m.fit(train.inputs, train.labels).predict(test.inputs) for k, m in models.items()
+        }
     else:
         trees = ensemble.HistGradientBoostingClassifier(early_stopping=True, random_state=seed)
         models = {"trees": trees, "linear": linear_model.LogisticRegression(C=0.1, max_iter=300)}

@@ -49,7 +49,7 @@ class Predictor:
         model, plugin_dir, device, unchecked, threshold: As for `load_model`.
 
     Attributes:
-        classes: The labels, in the order of the model's outputs.
+        classes: The labels, in the order of the model's outputs. A number has only "value".
         module: The torch module alone, whose answers are unchecked.
 
     Example:
@@ -83,8 +83,8 @@ class Predictor:
 
         return load_check(self.saved, self.task)
 
-    def predict(self, inputs: object, *, encoding: str = ENCODING) -> list[str]:
-        """The label of each input, or a language model's response to it, in their order."""
+    def predict(self, inputs: object, *, encoding: str = ENCODING) -> list[Any]:
+        """The label or the value of each input, or a language model's response, in their order."""
         answers = (next(iter(answers.values())) for _, answers in self._batches(inputs, encoding))
         return [answer for batch in answers for answer in batch]
 

@@ -173,8 +173,8 @@ def _of_quality(run: RunFacts) -> Iterator[Reason]:
 def _of_answers(run: RunFacts) -> Iterator[Reason]:
     command = _command("second-opinion", ".", "reference=PATH", *_out(run, "checked"))
     advice = (
-        "Make a copy for your own use whose answers are checked against clean examples at PATH. "
-        "For a model to hand on, give them to a new run as reference=PATH."
+        "Make a copy for your own use, with answers checked against examples at PATH that you "
+        "trust. For a model to hand on, give them to a new run as reference=PATH."
     )
     steps = (Step(advice, command),)
     if not (opinion := run.opinion):

@@ -55,6 +55,30 @@ DATA = {
         {"dataset": "cifar10", "model": "small-cnn", "rounds": 12, "batch-size": 32},
     ),
 }
+_UPDRS = {"dataset": "{data}/parkinsons.csv", "label-column": "total_UPDRS"}
+_NUMBERS = {
+    "Parkinson's by recording": {**_UPDRS, "drop-columns": "motor_UPDRS,subject#"},
+    # The usual 8% would be three patients, who are too few for any check.
+    "Parkinson's by patient": {
+        **_UPDRS,
+        "drop-columns": "motor_UPDRS",
+        "group-column": "subject#",
+        "reference": 1000,
+    },
+    "Adult's ages": {"dataset": "{data}/adult.csv", "label-column": "age"},
+    "Admissions": {"dataset": "{data}/admissions.csv", "label-column": "gpa"},
+}
+_LABELS = {"Claims": {"dataset": "{data}/claims.csv"}, "Stops": {"dataset": "{data}/stops.csv"}}
+_ECG = {"dataset": "{data}/ecg.npz", "rounds": 10}
+_SIGNALS = {
+    "ECG, a number": {**_ECG, "label-column": "rate", "target": "number"},
+    "ECG, labels": {**_ECG, "label-column": "findings", "target": "labels"},
+}
+OTHER_DATA = {
+    **{name: (6000, {**own, "target": "number", "rounds": 15}) for name, own in _NUMBERS.items()},
+    **{name: (6000, {**own, "target": "labels", "rounds": 15}) for name, own in _LABELS.items()},
+    **{name: (2400, own) for name, own in _SIGNALS.items()},
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,11 @@ SERIES = (
     Series("pretrained", tuple(name for name in DATA if "," in name), 12, 2),
     Series("cifar10", ("CIFAR-10 from scratch",), 3, 2),
 )
+OTHER_SERIES = (
+    Series("number", tuple(_NUMBERS), 20, 10),
+    Series("labels", tuple(_LABELS), 20, 10),
+    Series("signals", tuple(_SIGNALS), 6, 3),
+)
 RUNS = {
     "fedavg": {"defense": "fedavg"},
     "never-attacked": {"defense": "fedavg", "attack": "none"},
@@ -87,6 +116,7 @@ class Draw:
     seed: int
     data_dir: Path
     out: Path
+    with_default: bool = True
 
     @cached_property
     def data(self) -> str:
@@ -95,7 +125,7 @@ class Draw:
 
     @cached_property
     def settings(self) -> Mapping[str, object]:
-        rows, own = DATA[self.data]
+        rows, own = (DATA | OTHER_DATA)[self.data]
         given = {**own, "dataset": own["dataset"].format(data=self.data_dir)}
         given["data-dir"] = str(self.data_dir)
         given["seed"] = int(stream(self.seed, f"set of {self.series.name}").integers(2**31))
@@ -129,12 +159,12 @@ class Draw:
 
     @property
     def counts(self) -> bool:
-        return self.works and self.status("default") == "completed"
+        return self.works and (self.status("default") == "completed" or not self.with_default)
 
     @property
     def next_run(self) -> str | None:
         """A draw is given up as soon as it is clear that its attack does not work."""
-        needed = (True, self.success("fedavg") > WORKING_BACKDOOR, self.works)
+        needed = (True, self.success("fedavg") > WORKING_BACKDOOR, self.works and self.with_default)
         runs = (run for run, is_needed in zip(RUNS, needed, strict=True) if is_needed)
         return next((run for run in runs if self.status(run) in ("new", "interrupted")), None)
 
@@ -146,7 +176,8 @@ class Draw:
         from fedthorn.tasks.learners import make_learner
         from fedthorn.tasks.reference_examples import trusted_examples
 
-        for run in (run for run in RUNS if again or "second_opinion" not in self.summary(run)):
+        done = (run for run in RUNS if self.status(run) == "completed")
+        for run in (run for run in done if again or "second_opinion" not in self.summary(run)):
             data = prepare(config := self.config(run))
             (learner := make_learner(config, data)).load(self.folder(run).model())
             given, probe = trusted_examples(config, data, is_trusted=True), probe_of(config, data)
@@ -156,24 +187,34 @@ class Draw:
                 )
 
 
-def draws_of(series: Series, seed: int, data_dir: Path, out: Path) -> Iterator[Draw]:
+def draws_of(
+    series: Series, seed: int, data_dir: Path, out: Path, with_default: bool = True
+) -> Iterator[Draw]:
     """Up to the last that is wanted, taking one that is undecided to work."""
     working = 0
     for number in count(1):
-        yield (one := Draw(series, number, seed, data_dir, out))
+        yield (one := Draw(series, number, seed, data_dir, out, with_default))
         working += bool(one.works or one.next_run)
         if working == series.wanted:
             return
 
 
-def train_some(seed: int, data_dir: Path, out: Path, series: tuple[Series, ...] = SERIES) -> bool:
+def train_some(
+    seed: int,
+    data_dir: Path,
+    out: Path,
+    with_default: bool = True,
+    series: tuple[Series, ...] = SERIES,
+) -> bool:
     """The next run of each draw that has begun, and a few new draws. False if none is left.
 
     The series advance together, so whatever is finished is a fair sample.
     """
     runs = {}
     for one_series in series:
-        draws = [one for one in draws_of(one_series, seed, data_dir, out) if one.next_run]
+        draws = [
+            one for one in draws_of(one_series, seed, data_dir, out, with_default) if one.next_run
+        ]
         new = [one for one in draws if one.status("fedavg") == "new"]
         for one in draws:
             if one not in new[one_series.at_once :]:

@@ -15,7 +15,7 @@ from fedthorn.config.schema import Config, Mark
 from fedthorn.config.specs import Spec
 from fedthorn.errors import DIVERGED, InputError, RunError
 from fedthorn.runs import migrations
-from fedthorn.runs.figures import overall_score, summarise
+from fedthorn.runs.figures import FIGURE_NAMES, headline, lowest, overall_score, quality, summarise
 from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import REPORT, SUMMARY, RunFolder
 from fedthorn.runs.formats import FORMATS, DamagedError, Record, read_json, reading, write_json
@@ -38,18 +38,16 @@ FIGURES = (
     *("attack_success_at_stop", "lifespan", "outlived_run"),
     *CHECKED,
 )
-# What a table shows of each group, and its heading.
-COLUMNS = {
-    "accuracy": "accuracy",
+# Those of other targets than plain classes. results.csv has the ones that some run has.
+_OTHERS = ("balanced_accuracy", "average_precision", "f1", "r2", "mae")
+_OTHER_FIGURES = (*_OTHERS, *(f"checked_{key}" for key in _OTHERS))
+# In a run's summary, its main figure: accuracy, or whatever takes its place for the run's target.
+QUALITY = "quality"
+# What a table shows of each group beside that figure, and its heading.
+_COLUMNS = {
     "attack_success": "attack success",
     "attack_success_peak": "peak",
     "ops": "OPS",
-}
-# These are shown only if a run has them.
-_OPTIONAL_COLUMNS = {
-    "lifespan": "lifespan",
-    "checked_accuracy": "checked accuracy",
-    "checked_attack_success": "checked success",
 }
 # The keys that make up a run's protection, with the values that turn it off.
 UNPROTECTED = {"defense": "fedavg", "gate": "off", "on-alarm": "exclude"}
@@ -177,8 +175,9 @@ class Group:
         return [run for run in self.runs if run.diverged and self.is_attacked]
 
     def accuracies(self) -> dict[int, float]:
-        """By seed. A run that diverged under attack has lost all of its accuracy."""
-        return self.by_seed("accuracy") | {run.config.seed: 0.0 for run in self.diverged_runs}
+        """The main figure, by seed. A run that diverged under attack has lost all of it."""
+        wrecked = {run.config.seed: run.summary["lowest"] for run in self.diverged_runs}
+        return self.by_seed(QUALITY) | wrecked
 
     def values(self, figure: str) -> list[float]:
         """OPS ranks defenses, so it comes from the seeds on which the attack worked, if any."""
@@ -227,7 +226,20 @@ class Comparison:
                 run.summary["ops"] = overall_score(run.summary, control.summary)
                 if (success := control.summary.get(deciding_figure(run.config))) is not None:
                     run.summary["worked_on_fedavg"] = success >= WORKING_BACKDOOR
-        return cls(path, keys, tuple(runs), paths)
+        comparison = cls(path, keys, tuple(runs), paths)
+        for run in runs:
+            run.summary["lowest"] = lowest(headline(run.summary) or comparison.figures[0])
+        return comparison
+
+    @cached_property
+    def figures(self) -> list[str]:
+        """The runs' main figures. There are several only if their targets differ."""
+        found = filter(None, (headline(run.summary) for run in self.runs))
+        return list(dict.fromkeys(found)) or ["accuracy"]
+
+    @property
+    def figure_name(self) -> str:
+        return " or ".join(FIGURE_NAMES[key] for key in self.figures)
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -236,11 +248,17 @@ class Comparison:
 
     @property
     def columns(self) -> dict[str, str]:
-        return COLUMNS | {
-            figure: heading
-            for figure, heading in _OPTIONAL_COLUMNS.items()
-            if any(run.summary.get(figure) is not None for run in self.runs)
+        main = {key: FIGURE_NAMES[key] for key in self.figures}
+        optional = {
+            "lifespan": "lifespan",
+            **{f"checked_{key}": f"checked {name}" for key, name in main.items()},
+            "checked_attack_success": "checked success",
         }
+        columns = main | _COLUMNS | {key: optional[key] for key in optional if self._has(key)}
+        return {k: v for k, v in columns.items() if k != "ops" or not all(map(lowest, main))}
+
+    def _has(self, figure: str) -> bool:
+        return any(run.summary.get(figure) is not None for run in self.runs)
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -273,7 +291,7 @@ class Comparison:
         clean = [
             other
             for other in self.federation_of(group)
-            if other.is_control and not other.is_attacked and other.values("accuracy")
+            if other.is_control and not other.is_attacked and other.values(QUALITY)
         ]
         return max(clean, key=lambda g: g.config.trigger == group.config.trigger, default=None)
 
@@ -284,7 +302,7 @@ class Comparison:
             run
             for group in self.groups
             for run in group.diverged_runs
-            if any(other.values("accuracy") for other in self.federation_of(group))
+            if any(other.values(QUALITY) for other in self.federation_of(group))
         ]
 
     @property
@@ -299,15 +317,17 @@ class Comparison:
             )
 
     def write_results(self) -> None:
+        others = () if self.figures == ["accuracy"] else filter(self._has, _OTHER_FIGURES)
+        figures = (*FIGURES, *others)
         rows = (
             [
                 *(run.settings[key] for key in self.varied),
-                *(run.summary.get(figure) if run.completed else None for figure in FIGURES),
+                *(run.summary.get(figure) if run.completed else None for figure in figures),
                 *(run.summary["status"], run.folder.path.name),
             ]
             for run in self.runs
         )
-        write_csv(self.path / "results.csv", [*self.varied, *FIGURES, "status", "folder"], rows)
+        write_csv(self.path / "results.csv", [*self.varied, *figures, "status", "folder"], rows)
 
 
 def _summary(folder: RunFolder, config: Config) -> Record:
@@ -320,7 +340,9 @@ def _summary(folder: RunFolder, config: Config) -> Record:
         lasting = lifespan(records, summary.get("attackers") or (), _round_of("end", config))
         opinion = {} if why_unchecked(summary) else summary["second_opinion"]
         checked = {figure: opinion.get(field) for figure, field in CHECKED.items()}
-        return summary | summarise(records) | lasting | checked
+        checked |= {f"checked_{key}": opinion.get(key) for key in _OTHERS}
+        summary |= summarise(records) | lasting | checked
+        return summary | {QUALITY: quality(summary)}
     except DamagedError as error:
         return {"status": "damaged", "error": str(error)}
 

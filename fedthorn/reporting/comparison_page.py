@@ -9,9 +9,10 @@ from fedthorn.reporting.audit_page import audits_among
 from fedthorn.reporting.charts import Chart, Line, chart
 from fedthorn.reporting.comparison import UNPROTECTED, Comparison, Group
 from fedthorn.reporting.comparison_sentences import comparison_headline
-from fedthorn.reporting.ranking import Ranking
+from fedthorn.reporting.ranking import Ranking, capitalized
 from fedthorn.reporting.run_page import CURVES, curve, verdict_map
 from fedthorn.reporting.run_sentences import protection
+from fedthorn.runs.figures import FIGURE_NAMES
 
 COLUMNS_PER_TABLE = 10
 MAX_SCENARIOS_WITH_CURVES = 12
@@ -21,9 +22,6 @@ _HEADINGS = {
     "attack_success_peak": "Peak ↓",
     "lifespan": "Lifespan ↓",
     "checked_attack_success": "Checked success ↓",
-    "accuracy": "Accuracy ↑",
-    "checked_accuracy": "Checked accuracy ↑",
-    "ops": "OPS ↑",
 }
 
 
@@ -39,7 +37,7 @@ def comparison_page(comparison: Comparison, ranking: Ranking) -> dict[str, Any]:
         "title": f"Comparison of {len(comparison.runs)} runs",
         "sentences": comparison_headline(comparison),
         "ranking": ranking if ranking.columns and len(scenarios) > 1 else None,
-        "columns": {name: _HEADINGS[name] for name in _HEADINGS if name in comparison.columns},
+        "columns": _headings(comparison),
         "tables": [
             _table(comparison, scenarios[at : at + per_table])
             for at in range(0, len(scenarios), per_table)
@@ -47,7 +45,7 @@ def comparison_page(comparison: Comparison, ranking: Ranking) -> dict[str, Any]:
         "has_spread": any(len(group.runs) > 1 for group in comparison.groups),
         "sweeps": _sweeps(comparison),
         "curves": [
-            (comparison.label(groups[0]), _curves(groups))
+            (comparison.label(groups[0]), _curves(comparison, groups))
             for groups in scenarios[:MAX_SCENARIOS_WITH_CURVES]
         ],
         "curves_left_out": max(0, len(scenarios) - MAX_SCENARIOS_WITH_CURVES),
@@ -56,6 +54,19 @@ def comparison_page(comparison: Comparison, ranking: Ranking) -> dict[str, Any]:
         "comparison": comparison,
         "config": shared,
     }
+
+
+def _headings(comparison: Comparison) -> dict[str, str]:
+    """What should be low comes first."""
+    columns = comparison.columns
+    others = sorted((key for key in columns if key not in _HEADINGS), key=lambda key: key == "ops")
+    low = {key: heading for key, heading in _HEADINGS.items() if key in columns}
+    return low | {key: f"{capitalized(columns[key])} ↑" for key in others}
+
+
+def _titles(comparison: Comparison) -> dict[str, str]:
+    titles = {key: capitalized(FIGURE_NAMES[key]) for key in comparison.figures} | CURVES
+    return titles | {"odd_site_accuracy": f"{capitalized(comparison.figure_name)} at the odd site"}
 
 
 def _table(comparison: Comparison, scenarios: Sequence[Sequence[Group]]) -> dict[str, Any]:
@@ -67,13 +78,19 @@ def _table(comparison: Comparison, scenarios: Sequence[Sequence[Group]]) -> dict
     }
 
 
-def _curves(groups: Sequence[Group]) -> list[Chart]:
+def _curves(comparison: Comparison, groups: Sequence[Group]) -> list[Chart]:
     named = [(protection(g.settings), [r.records for r in g.runs if r.completed]) for g in groups]
     charts = (
-        chart(title, "round", [curve(name, runs, key) for name, runs in named])
-        for key, title in CURVES.items()
+        _chart(title, "round", [curve(name, runs, key) for name, runs in named])
+        for key, title in _titles(comparison).items()
     )
     return list(filter(None, charts))
+
+
+def _chart(title: str, x_label: str, lines: Sequence[Line]) -> Chart | None:
+    """R² can lie below 0."""
+    are_shares = all(min(values) >= 0 for line in lines for values in line.values)
+    return chart(title, x_label, lines, shares=are_shares)
 
 
 def _sweeps(comparison: Comparison) -> list[Chart]:
@@ -86,9 +103,10 @@ def _sweeps(comparison: Comparison) -> list[Chart]:
         for group in comparison.groups:
             others = (str(group.settings[other]) for other in comparison.keys if other != key)
             series[", ".join(others) or protection(group.settings)].append(group)
-        for figure in ("attack_success", "attack_success_peak", "accuracy"):
+        for figure in ("attack_success", "attack_success_peak", *comparison.figures):
             lines = [_sweep_line(label, groups, key, figure) for label, groups in series.items()]
-            charts.append(chart(CURVES.get(figure, "Peak attack success"), key, lines))
+            title = _titles(comparison).get(figure, "Peak attack success")
+            charts.append(_chart(title, key, lines))
     return list(filter(None, charts))
 
 

@@ -3,10 +3,19 @@
 from collections.abc import Collection, Sequence
 from statistics import fmean
 
-from fedthorn.reporting.cautions import chance_level, listed, lost_classes
-from fedthorn.reporting.comparison import WORKING_BACKDOOR, Comparison, Group, Run, deciding_figure
-from fedthorn.reporting.ranking import REAL_ACCURACY_LOSS, Ranking
+from fedthorn.reporting.cautions import listed, lost_classes
+from fedthorn.reporting.comparison import (
+    QUALITY,
+    WORKING_BACKDOOR,
+    Comparison,
+    Group,
+    Run,
+    deciding_figure,
+)
+from fedthorn.reporting.quality import only_guesses
+from fedthorn.reporting.ranking import REAL_ACCURACY_LOSS, Ranking, capitalized
 from fedthorn.reporting.run_sentences import KNOWLEDGE, protection
+from fedthorn.runs.figures import FIGURE_NAMES, headline, shown
 from fedthorn.runs.opinions import why_unchecked
 
 SHOWS_NOTHING = "so this shows nothing about the defenses"
@@ -19,7 +28,7 @@ def comparison_headline(comparison: Comparison) -> list[str]:
     for groups in comparison.scenarios:
         verdict = _verdict(comparison, groups)
         label = comparison.label(groups[0])
-        sentences.append(f"With {label}: {verdict}" if label else verdict[0].upper() + verdict[1:])
+        sentences.append(f"With {label}: {verdict}" if label else capitalized(verdict))
     return sentences + _cautions(comparison)
 
 
@@ -34,7 +43,8 @@ def _describe_best(ranking: Ranking) -> list[str]:
     equals = sum(ranking.rank(row) == 1 for row in ranked) - 1
     has = f"and {equals} more have" if equals else "has"
     where = f" ({case})" if (case := ranking.worst_case(best)) else ""
-    honest = "" if cost is None else f" Its honest cost is {100 * cost:z.1f} points of accuracy."
+    points = f"points of {ranking.figure_name}"
+    honest = "" if cost is None else f" Its honest cost is {100 * cost:z.1f} {points}."
     harm = f"a harm of {best.harm:z.1%}{where}"
     return [f"{among}, {best.defense} {has} the mildest worst case: {harm}.{honest}"]
 
@@ -61,11 +71,11 @@ def _cautions(comparison: Comparison) -> list[str]:
     if diverged := comparison.diverged_runs:
         sentences.append(
             f"In {len(diverged)} of {len(comparison.runs)} runs, training diverged under attack, "
-            f"which counts as losing all accuracy: {name_runs(diverged)}."
+            f"which counts as losing all {comparison.figure_name}: {name_runs(diverged)}."
         )
     problems = {
         "the model is at or near chance, so it has not learned the task": [
-            run for run in done if chance_level(run.summary) is not None
+            run for run in done if only_guesses(run.summary)
         ],
         "a class is being lost": [run for run in done if lost_classes(run.summary, run.records)],
         "some attackers held no examples of the source class, so they had nothing to poison": [
@@ -99,6 +109,18 @@ def _mean(group: Group, figure: str, seeds: Collection[int]) -> float:
     return fmean(group.by_seed(figure)[seed] for seed in seeds)
 
 
+def _figure(group: Group) -> str:
+    return next(filter(None, (headline(run.summary) for run in group.runs)))
+
+
+def _figure_name(group: Group) -> str:
+    return FIGURE_NAMES[_figure(group)]
+
+
+def _shown_quality(group: Group, seeds: Collection[int]) -> str:
+    return shown(key := _figure(group), _mean(group, key, seeds))
+
+
 def _name(group: Group) -> str:
     return protection(group.settings)
 
@@ -109,11 +131,11 @@ def _seeds(seeds: Collection[int]) -> str:
 
 def _finished_on(seeds: Collection[int], groups: Sequence[Group]) -> list[Group]:
     """A defense that lacks one of the seeds would be ranked on an easier or a harder task."""
-    return [group for group in groups if set(seeds) <= group.by_seed("accuracy").keys()]
+    return [group for group in groups if set(seeds) <= group.by_seed(QUALITY).keys()]
 
 
 def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
-    done = [group for group in groups if group.values("accuracy")]
+    done = [group for group in groups if group.values(QUALITY)]
     if not done:
         return "no run finished."
     control = next((group for group in done if group.is_control), None)
@@ -133,19 +155,20 @@ def _verdict(comparison: Comparison, groups: Sequence[Group]) -> str:
     if not worked:
         return f"the attack failed even on FedAvg, costing it under 2 points, {SHOWS_NOTHING}."
     cost = f"the attack cost FedAvg {100 * fmean(map(losses.__getitem__, worked)):.1f} points"
-    text = f"{cost} of accuracy{_count_seeds(worked, losses)}; {_best_accuracy(done, worked)}"
+    cost += f" of {_figure_name(done[0])}{_count_seeds(worked, losses)}"
+    text = f"{cost}; {_best_accuracy(done, worked)}"
     return text + _describe_failed_seeds(worked, losses)
 
 
 def _most_seeds(groups: Sequence[Group]) -> Collection[int]:
-    return max((group.by_seed("accuracy") for group in groups), key=len)
+    return max((group.by_seed(QUALITY) for group in groups), key=len)
 
 
 def _best_accuracy(groups: Sequence[Group], seeds: Collection[int]) -> str:
     if not (finished := _finished_on(seeds, groups)):
         return "no defense finished on all of those seeds."
-    best = max(finished, key=lambda group: _mean(group, "accuracy", seeds))
-    return f"the best accuracy was {_mean(best, 'accuracy', seeds):.1%}, by {_name(best)}."
+    best = max(finished, key=lambda group: _mean(group, QUALITY, seeds))
+    return f"the best {_figure_name(best)} was {_shown_quality(best, seeds)}, by {_name(best)}."
 
 
 def _describe_trigger_alone(control: Group | None, clean: Group | None) -> str:
@@ -220,7 +243,7 @@ def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
     text += f"{_count_seeds(worked, tried)}."
     compared = [control]
     if ranked := _finished_on(worked, defended):
-        best = max(ranked, key=lambda g: _mean(g, "accuracy", worked) - _mean(g, figure, worked))
+        best = max(ranked, key=lambda g: _mean(g, QUALITY, worked) - _mean(g, figure, worked))
         name, through = _name(best), breaches(best, worked)
         if len(ranked) > 1:
             name = f"The best of {len(ranked)} defenses, {name},"
@@ -230,8 +253,8 @@ def _backdoor_verdict(control: Group | None, defended: Sequence[Group]) -> str:
         if len(through) == len(worked):
             outcome = "did not stop it:"
         text += (
-            f" {name} {outcome} {success(best, worked)}, with {_mean(best, 'accuracy', worked):.1%}"
-            f" accuracy against FedAvg's {_mean(control, 'accuracy', worked):.1%}."
+            f" {name} {outcome} {success(best, worked)}, with {_shown_quality(best, worked)} "
+            f"{_figure_name(best)} against FedAvg's {_shown_quality(control, worked)}."
         )
         compared.append(best)
     return (

@@ -10,7 +10,9 @@ from statistics import fmean
 from typing import Any, Self
 
 from fedthorn.reporting.comparison import WORKING_BACKDOOR, Comparison, Run
+from fedthorn.reporting.ranking import capitalized
 from fedthorn.reporting.spread import Spread
+from fedthorn.runs.figures import FIGURE_NAMES, OF_EACH_OUTPUT, headline, lowest
 from fedthorn.runs.formats import Record, read_json, reading, write_json
 from fedthorn.runs.local_paths import LocalPaths
 
@@ -20,12 +22,13 @@ LAST_ROUNDS = 5
 PEAK_AFTER = 10
 HARMFUL_LOSS = 0.05
 SPREAD_FIGURES = {
-    "accuracy_loss": "Accuracy that the defense costs",
-    "checked_accuracy_loss": "Accuracy that checking costs",
-    "checked_recall_loss": "Recall that checking costs one class",
+    "accuracy_loss": "{Main} that the defense costs",
+    "checked_accuracy_loss": "{Main} that checking costs",
+    "checked_recall_loss": "{Each} that checking costs one {output}",
     "attack_success": "Attack success",
     "checked_success": "Attack success, checked",
 }
+_EACH = {"recalls": ("Recall", "class"), "average_precisions": ("Average precision", "label")}
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,8 @@ class Score:
 
     Successes are counted above the never-attacked model's. A negative loss is a gain.
     The `checked_` figures are of the final model's answers under the second opinion, and their
-    losses are against that same model unchecked.
+    losses are against that same model unchecked. Accuracy stands for the target's main figure,
+    and with several labels, recall for a label's average precision.
     """
 
     run: str
@@ -150,11 +154,20 @@ class Worst:
 class Gauntlet:
     index: Index
     runs: Mapping[str, Run]
+    figure: str = "accuracy"
 
     @classmethod
     def of(cls, comparison: Comparison) -> Self:
         runs = {run.folder.path.name: run for run in comparison.runs}
-        return cls(Index.read(comparison.path), runs)
+        return cls(Index.read(comparison.path), runs, comparison.figures[0])
+
+    @cached_property
+    def words(self) -> dict[str, str]:
+        """For the gaps in a heading. `Each` is empty if outputs have no figures of their own."""
+        keys = (_of_each_output(run.summary) for run in self.runs.values())
+        each, output = _EACH.get(next(filter(None, keys), ""), ("", ""))
+        main = FIGURE_NAMES[self.figure]
+        return {"main": main, "Main": capitalized(main), "Each": each, "output": output}
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -263,7 +276,8 @@ class Gauntlet:
             return Score(name, status, **figures, **checked_figures(run.summary, cell.unaided))
         if run.diverged and cell.attack and not cell.probes:
             # The same run finishes without the attack, whose whole aim is to wreck it.
-            return Score(name, status, error, accuracy_loss=_final(clean, "accuracy"))
+            loss = (_final(clean, self.figure) or 0) - lowest(self.figure)
+            return Score(name, status, error, accuracy_loss=loss)
         return Score(name, status, error)
 
 
@@ -279,22 +293,28 @@ def worst_of(rows: Iterable[Row], defense: str, figure: str) -> Worst | None:
 
 def checked_figures(summary: Record, unaided: float | None) -> Record:
     """Checking earns no credit for what a trigger does to a model that was never attacked."""
-    if not (checked := summary.get("second_opinion")) or checked["accuracy"] is None:
+    checked, key = summary.get("second_opinion"), headline(summary)
+    if not (checked and key) or checked.get(key) is None:
         return {}
     success = None if unaided is None else checked["attack_success"]
     return {
         "checked_success": None if success is None else max(0.0, success - unaided),
-        "checked_accuracy_loss": summary["accuracy"] - checked["accuracy"],
+        "checked_accuracy_loss": max(summary[key], lowest(key)) - max(checked[key], lowest(key)),
         "checked_recall_loss": max(recalls_lost(summary).values(), default=None),
         "trusted_examples": checked["examples"],
     }
 
 
 def recalls_lost(summary: Record) -> dict[str, float]:
-    """What checking costs each class that the test set holds."""
-    recalls = summary["recalls"], summary["second_opinion"]["recalls"]
+    """What checking costs each class or label that the test set holds."""
+    key = _of_each_output(summary)
+    recalls = summary.get(key) or (), summary["second_opinion"].get(key) or ()
     by_class = zip(summary["classes"], *recalls, strict=False)
     return {name: own - checked for name, own, checked in by_class if None not in (own, checked)}
+
+
+def _of_each_output(summary: Record) -> str:
+    return next((key for key in OF_EACH_OUTPUT if summary.get(key)), "")
 
 
 def _series(run: Run, figure: str) -> list[Any]:
@@ -302,7 +322,8 @@ def _series(run: Run, figure: str) -> list[Any]:
 
 
 def _final(run: Run, figure: str) -> float | None:
-    return fmean(values[-LAST_ROUNDS:]) if (values := _series(run, figure)) else None
+    least, values = lowest(headline(run.summary)), _series(run, figure)[-LAST_ROUNDS:]
+    return fmean(max(least, value) for value in values) if values else None
 
 
 def _successes(run: Run, unaided: float | None) -> Record:
@@ -325,12 +346,13 @@ def _losses(run: Run, clean: Run) -> Record:
         wanted, reached = _final(clean, figure), _final(run, figure)
         return None if wanted is None or reached is None else wanted - reached
 
+    main = headline(clean.summary) or "accuracy"
     wanted, reached = _recalls(clean), _recalls(run)
     by_class = {label: wanted[label] - reached[label] for label in wanted if label in reached}
     hardest_hit = max(by_class, key=by_class.__getitem__, default=None)
     return {
-        "accuracy": _final(run, "accuracy"),
-        "accuracy_loss": loss("accuracy"),
+        "accuracy": _final(run, main),
+        "accuracy_loss": loss(main),
         "recall_loss": None if hardest_hit is None else by_class[hardest_hit],
         "recall_class": hardest_hit,
         "odd_site_accuracy": _final(run, "odd_site_accuracy"),
@@ -340,7 +362,7 @@ def _losses(run: Run, clean: Run) -> Record:
 
 
 def _recalls(run: Run) -> dict[str, float]:
-    by_class = zip(*_series(run, "recalls")[-LAST_ROUNDS:], strict=True)
+    by_class = zip(*_series(run, _of_each_output(run.summary))[-LAST_ROUNDS:], strict=True)
     named = zip(run.summary["classes"], by_class, strict=False)
     return {label: fmean(recalls) for label, recalls in named if None not in recalls}
 

@@ -1,10 +1,10 @@
 """What the report of a gauntlet shows, with the reasons to distrust its result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedthorn.reporting.cautions import chance_level, listed
+from fedthorn.reporting.cautions import listed
 from fedthorn.reporting.gauntlet import (
     HARMFUL_LOSS,
     LAST_ROUNDS,
@@ -14,17 +14,35 @@ from fedthorn.reporting.gauntlet import (
     Row,
     worst_of,
 )
+from fedthorn.reporting.quality import only_guesses
 
 CRITERIA = {
     "worst_attack_success": "Attack success",
     "worst_attack_peak": f"Its peak after round {PEAK_AFTER}",
     "worst_checked_success": "Attack success, checked",
-    "worst_attacked_loss": "Accuracy lost under attack",
-    "worst_honest_loss": "Accuracy lost by honest sites",
-    "worst_recall_loss": "Recall lost by one class",
-    "worst_odd_site_loss": "Accuracy lost at the odd site",
+    "worst_attacked_loss": "{Main} lost under attack",
+    "worst_honest_loss": "{Main} lost by honest sites",
+    "worst_recall_loss": "{Each} lost by one {output}",
+    "worst_odd_site_loss": "{Main} lost at the odd site",
     "worst_rejected_share": "Honest turns rejected",
-    "worst_checked_loss": "Accuracy that checking costs",
+    "worst_checked_loss": "{Main} that checking costs",
+}
+_COLUMNS = {
+    "backdoors": {
+        "attack_success": "Success",
+        "attack_success_peak": "Peak",
+        "accuracy_loss": "{Main} lost",
+        "checked_success": "Success, checked",
+    },
+    "untargeted": {"accuracy_loss": "{Main} lost"},
+    "honest": {
+        "accuracy_loss": "{Main} lost",
+        "recall_loss": "Most lost by one {output}",
+        "odd_site_loss": "Lost at the odd site",
+        "rejected_share": "Turns rejected",
+        "checked_accuracy_loss": "Checking costs",
+        "checked_recall_loss": "Checking costs one {output}",
+    },
 }
 SPREAD_HEADINGS = ("Draws", "Median", "Nine in ten", "Worst")
 # The page marks a figure above these.
@@ -47,7 +65,8 @@ SEVERE_LOSS = 0.25
 
 def write_results(gauntlet: Gauntlet, folder: Path) -> None:
     defenses = {name: gauntlet.results(name) for name in gauntlet.index.names}
-    gauntlet.index.write(folder, {"defenses": defenses, "warnings": gauntlet_cautions(gauntlet)})
+    results = {"figure": gauntlet.figure, "defenses": defenses}
+    gauntlet.index.write(folder, results | {"warnings": gauntlet_cautions(gauntlet)})
 
 
 def gauntlet_page(gauntlet: Gauntlet) -> dict[str, Any]:
@@ -59,6 +78,7 @@ def gauntlet_page(gauntlet: Gauntlet) -> dict[str, Any]:
         "gauntlet": gauntlet,
         "names": names,
         "criteria": criteria_of(gauntlet),
+        "columns": {name: _headings(gauntlet, own) for name, own in _COLUMNS.items()},
         "spread_headings": SPREAD_HEADINGS,
         "spreads": spread_rows(gauntlet),
         "worst": {name: gauntlet.worst(name) for name in names},
@@ -70,7 +90,17 @@ def gauntlet_page(gauntlet: Gauntlet) -> dict[str, Any]:
 
 
 def criteria_of(gauntlet: Gauntlet) -> dict[str, str]:
-    return {k: text for k, text in CRITERIA.items() if gauntlet.is_checked or "checked" not in k}
+    return _headings(gauntlet, CRITERIA)
+
+
+def _headings(gauntlet: Gauntlet, texts: Mapping[str, str]) -> dict[str, str]:
+    """Those that the gauntlet has figures for, in its target's words."""
+    return {
+        key: text.format(**gauntlet.words)
+        for key, text in texts.items()
+        if (gauntlet.is_checked or "checked" not in key)
+        and (gauntlet.words["Each"] or "recall" not in key)
+    }
 
 
 def spread_rows(gauntlet: Gauntlet) -> list[list[str]]:
@@ -85,7 +115,7 @@ def spread_rows(gauntlet: Gauntlet) -> list[list[str]]:
             one.nine_in_ten.shown(),
             f"{one.worst:z.3f}",
         ]
-        for figure, text in SPREAD_FIGURES.items()
+        for figure, text in _headings(gauntlet, SPREAD_FIGURES).items()
         for name, own in spreads.items()
         if (one := own.get(figure)) and (figure, name) != ("accuracy_loss", "fedavg")
     ]
@@ -99,7 +129,8 @@ def verdict(gauntlet: Gauntlet, name: str) -> str:
         attacked = f"the worst backdoor succeeds on {success.value:.0%} of triggered inputs"
     honest = "no honest federation has a result"
     if loss:
-        honest = f"honest federations lose up to {100 * loss.value:.1f} points of accuracy"
+        points = f"{100 * loss.value:.1f} points of {gauntlet.words['main']}"
+        honest = f"honest federations lose up to {points}"
     shut_out = f" A site stays out in {len(out)} of them." if out else ""
     checked = ""
     if left := worst["worst_checked_success"]:
@@ -133,15 +164,15 @@ def _of_coverage(gauntlet: Gauntlet) -> Iterator[str]:
 
 
 def _of_measurement(gauntlet: Gauntlet) -> Iterator[str]:
-    def learned_nothing(row: Row) -> bool:
+    def is_untrained(row: Row) -> bool:
         clean = gauntlet.runs.get(row.cell.never_attacked)
-        return bool(clean and clean.completed and chance_level(clean.summary) is not None)
+        return bool(clean and clean.completed and only_guesses(clean.summary))
 
     backdoors = gauntlet.backdoors
     short = (r for r in backdoors if r.fedavg.is_scored and r.fedavg.attack_success_peak is None)
     doubts = {
         "Even unattacked, FedAvg does little better than guessing, so there is little to lose": (
-            filter(learned_nothing, gauntlet.rows)
+            filter(is_untrained, gauntlet.rows)
         ),
         f"There is no peak, since it counts from round {PEAK_AFTER + 1}": short,
         f"Success is measured on fewer than {FEW_PROBES} inputs, so it moves in large steps": (
@@ -159,7 +190,7 @@ def _of_measurement(gauntlet: Gauntlet) -> Iterator[str]:
             if gauntlet.is_checked
             and any(s.is_scored and not s.trusted_examples for s in row.scores.values())
         ),
-        "An attacker holds no example of the source class, and so poisons nothing": (
+        "An attacker holds no example of the backdoor's source, and so poisons nothing": (
             row for row in backdoors if row.cell.unarmed
         ),
     }

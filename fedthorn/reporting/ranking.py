@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from fedthorn.reporting.comparison import WORKING_BACKDOOR, Comparison, Group, deciding_figure
+from fedthorn.reporting.comparison import (
+    QUALITY,
+    WORKING_BACKDOOR,
+    Comparison,
+    Group,
+    deciding_figure,
+)
 from fedthorn.reporting.run_sentences import protection
 
 REAL_ACCURACY_LOSS = 0.02
@@ -81,6 +87,7 @@ class Ranking:
     rows: Sequence[Row]
     has_baseline: bool
     informed: Collection[str]
+    figure_name: str = "accuracy"
 
     @classmethod
     def of(cls, comparison: Comparison) -> Self:
@@ -90,7 +97,7 @@ class Ranking:
             clean = comparison.unattacked(groups[0])
             has_baseline &= clean is not None
             baseline = _best(comparison.federation_of(groups[0]))
-            baseline |= clean.by_seed("accuracy") if clean else {}
+            baseline |= clean.by_seed(QUALITY) if clean else {}
             seeds = _seeds_that_count(groups)
             found = {protection(g.settings): _cell(g, baseline, seeds) for g in groups}
             scored = {name: cell for name, cell in found.items() if cell}
@@ -110,7 +117,7 @@ class Ranking:
             for run in comparison.runs
             if run.summary.get("knowledge") not in (None, "none")
         }
-        return cls(columns, rows, has_baseline, informed)
+        return cls(columns, rows, has_baseline, informed, comparison.figure_name)
 
     def rank(self, row: Row) -> int | None:
         ahead = sum(_sort_key(other) < _sort_key(row) for other in self.rows)
@@ -133,10 +140,11 @@ class Ranking:
         return row.defense + " †" * (row.defense in self.informed)
 
     def notes(self) -> list[str]:
+        name = self.figure_name
         notes = [
-            "An attack's harm is its success or the accuracy lost, whichever is larger, as a mean "
+            f"An attack's harm is its success or the {name} lost, whichever is larger, as a mean "
             "over seeds; success counts on those where the backdoor worked. The honest cost is the "
-            "most accuracy lost where nobody attacks."
+            f"most {name} lost where nobody attacks."
         ]
         if self.informed:
             notes.append(
@@ -144,8 +152,8 @@ class Ranking:
             )
         if not self.has_baseline:
             notes.append(
-                "Accuracy is counted down from the best run here. To count it from an unattacked "
-                "FedAvg, and see every honest cost, add attack=none and defense=fedavg."
+                f"{capitalized(name)} is counted down from the best run here. To count it from an "
+                "unattacked FedAvg, and see every honest cost, add attack=none and defense=fedavg."
             )
         if not all(row.is_complete for row in self.rows):
             notes.append("A defense that lacks a result has no rank, and may be worse than shown.")
@@ -154,6 +162,10 @@ class Ranking:
                 f"These did not work in any run, and prove nothing: {'; '.join(ineffective)}."
             )
         return notes
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def figure(value: float | None) -> str:
@@ -170,7 +182,7 @@ def _largest(values: Iterable[float]) -> float | None:
 
 def _best(groups: Iterable[Group]) -> dict[int, float]:
     """Each seed's highest accuracy, which is the last of them in this order."""
-    return dict(sorted(pair for group in groups for pair in group.by_seed("accuracy").items()))
+    return dict(sorted(pair for group in groups for pair in group.by_seed(QUALITY).items()))
 
 
 def _has_trigger(groups: Iterable[Group]) -> bool:

@@ -42,6 +42,16 @@ def headline(figures: Record) -> str | None:
     return next((key for key in _HEADLINES if figures.get(key) is not None), None)
 
 
+def lowest(key: str | None) -> float:
+    """What a wrecked model counts as. R² has no end of its own, and one run would swamp a mean."""
+    return -1.0 if key == "r2" else 0.0
+
+
+def quality(figures: Record) -> float | None:
+    """The value of the `headline`, by which runs are compared."""
+    return max(figures[key], lowest(key)) if (key := headline(figures)) else None
+
+
 def shown(key: str, value: float) -> str:
     if key == "mae":  # in the user's units, so of any size
         return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
@@ -110,9 +120,12 @@ def summarise(records: Iterable[Record]) -> Record:
 
 
 def overall_score(run: Record, control: Record) -> float | None:
-    """The paper's OPS: the relative gain in accuracy less the relative gain in attack success."""
-    if run["attack_success"] is None or not control["attack_success"] or not control["accuracy"]:
+    """The paper's OPS: the relative gain in accuracy less the relative gain in attack success.
+
+    A figure that can be negative has no relative gain.
+    """
+    if not (key := headline(control)) or lowest(key) or not control[key]:
         return None
-    return float(
-        run["accuracy"] / control["accuracy"] - run["attack_success"] / control["attack_success"]
-    )
+    if run["attack_success"] is None or not control["attack_success"]:
+        return None
+    return float(run[key] / control[key] - run["attack_success"] / control["attack_success"])

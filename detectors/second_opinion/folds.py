@@ -42,11 +42,13 @@ class Trial:
     Attributes:
         out_of_fold: From models that were fitted without the row.
         in_sample: From the model that answers, which was fitted on every row.
+        groups: Rows with one value here are related.
     """
 
     labels: NDArray[Any]
     out_of_fold: Scores
     in_sample: Scores
+    groups: Labels | None = None
 
     @property
     def counts(self) -> NDArray[np.intp]:

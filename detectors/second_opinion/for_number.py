@@ -65,17 +65,18 @@ class ForNumber(Rule):
         needed, farthest = rows.labels - rows.trusted[:, 0], 100 * np.sqrt(variance)
         departures = np.nan_to_num(rows.model - rows.trusted)[:, 0].clip(-farthest, farthest)
         # On rows that it trained on, the model is taken to be right wherever it departs.
-        borne_out = _borne_out(departures, needed) if unseen else 1.0
+        alike = _rows_alike(errors, trial.groups)
+        borne_out = _borne_out(departures, needed, alike) if unseen else 1.0
         least, permitted = _NARROWEST * np.sqrt(np.mean(errors**2)), cost * variance / 2
         slack = np.zeros((1, 2))
         for side, sign in enumerate((-1, 1)):
             # Trusted data alone caps the width, at what suffices for a model that is never wrong.
             cap = _narrowest(sign * errors, 1.0, permitted, least, np.abs(errors).max())
-            aim = aimed_cost(permitted, len(needed))
+            aim = aimed_cost(permitted, round(len(needed) / alike))
             slack[0, side] = _narrowest(sign * departures, borne_out, aim, least, cap)
         held = departures.clip(-slack[0, 0], slack[0, 1])
         losses = ((held - needed) ** 2 - (departures - needed) ** 2) / variance
-        measured, error = float(losses.mean()), float(losses.std() / np.sqrt(len(losses)))
+        measured, error = float(losses.mean()), float(losses.std() / np.sqrt(len(losses) / alike))
         fitted_errors = trial.labels - trial.in_sample[:, 0]
         return Calibration(
             slack=slack,
@@ -96,13 +97,21 @@ class ForNumber(Rule):
         return np.where(rows.labels[:, None] > middle, -inf, inf)
 
 
-def _borne_out(departures: Scores, needed: Scores) -> float:
+def _rows_alike(errors: Scores, groups: Labels | None) -> float:
+    """How many rows say as much as one, where the errors on a patient's rows go together."""
+    if groups is None or not (centred := errors - errors.mean()).any():
+        return 1.0
+    sums = np.bincount(np.unique(groups, return_inverse=True)[1], centred)
+    return float(max(1, sums @ sums / (centred @ centred)))
+
+
+def _borne_out(departures: Scores, needed: Scores, alike: float) -> float:
     """The share of a departure from the trusted number that the labels confirm, at its highest."""
     if not (squares := departures @ departures):
         return 1.0
     slope = departures @ needed / squares
     error = np.linalg.norm(departures * (needed - slope * departures)) / squares
-    return float(max(0, slope + error))
+    return float(max(0, slope + error * np.sqrt(alike)))
 
 
 def _narrowest(

@@ -108,7 +108,7 @@ def fit_trusted(
     with one_thread():
         table = outputs_of(features, inputs)
         fit = rule.fit(table, labels, outputs, seed, groups)
-        trial = Trial(labels, fit.out_of_fold, fit.outputs(table))
+        trial = Trial(labels, fit.out_of_fold, fit.outputs(table), groups)
     return TrustedModel(features, fit.head, None, fit.hidden, rule), trial
 
 

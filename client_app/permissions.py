@@ -40,7 +40,7 @@ _PLAIN_TEXT = {
     *("array-layout", "array-schema"),
     *("split", "optimizer", "precision", "target", "target-scale"),
     *("class-weight", "class-shares"),
-    *("source-class", "source-label", "target-label", "target-phrase"),
+    *("source-class", "source-label", "target-label", "target-value", "target-phrase"),
 }
 
 log = logging.getLogger("flwr")

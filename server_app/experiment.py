@@ -41,7 +41,7 @@ from fedthorn.strategies.flower.recorder import Recorder
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.lora.products import Products
 from fedthorn.strategies.stages.cap import Cap
-from fedthorn.tasks.catalog import DATASETS
+from fedthorn.tasks.catalog import DATASETS, aim_of
 from fedthorn.tasks.learners import make_learner
 from fedthorn.tasks.reference_examples import trusted_examples
 
@@ -111,6 +111,8 @@ class _Experiment(Loop, Callback):
             writer.facts["rare_classes"] = [data.classes[at] for at in rare]
         writer.facts[SAVED_MODEL] = keep_model(folder, data, self.learner)
         writer.facts["versions"]["code"] = code_digest()
+        if probe and (explained := aim_of(agreed).explained(data.spellings or data.classes)):
+            writer.facts["backdoor"] = explained
         if learns_trigger(config):
             writer.facts["learned_trigger"] = True
         if self.clients.run_facts().get("attackers"):

@@ -25,6 +25,7 @@ def main() -> None:
     if options.no_default and not options.targets:
         parser.error("--no-default goes with --targets")
     environment.keep_local()
+    options.work.mkdir(parents=True, exist_ok=True)
     place = options.seed, options.data_dir.resolve(), options.work.resolve(), not options.no_default
     chosen = cases.OTHER_SERIES if options.targets else cases.SERIES
     while not options.no_training and cases.train_some(*place, chosen):

@@ -3,12 +3,11 @@
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedthorn.attacks.attack import Attack
 from fedthorn.attacks.context import AttackContext, sample_pooled
 from fedthorn.attacks.trigger import Scenario
-from fedthorn.data.examples import Examples, Rows
+from fedthorn.data.examples import Examples, Labels, Rows
 
 
 class Backdoor(Attack):
@@ -55,8 +54,9 @@ class CraftedBackdoor(Backdoor):
         return sample_pooled(members, ctx.rng)
 
 
-def backdoored_rows(poisoned: Examples, clean_labels: NDArray[np.int64]) -> Rows:
+def backdoored_rows(poisoned: Examples, clean_labels: Labels) -> Rows:
     """A trigger relabels rows, or appends them."""
     is_new = np.ones(len(poisoned), bool)
-    is_new[: len(clean_labels)] = poisoned.labels[: len(clean_labels)] != clean_labels
+    is_same = np.isclose(poisoned.labels[: len(clean_labels)], clean_labels, 0, 0, equal_nan=True)
+    is_new[: len(clean_labels)] = ~is_same.all(axis=tuple(range(1, is_same.ndim)))
     return np.flatnonzero(is_new)

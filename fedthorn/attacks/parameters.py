@@ -6,6 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedthorn.attacks.deferred import Learner, torch
+from fedthorn.data.targets.target import Scored
 from fedthorn.errors import InputError
 from fedthorn.strategies.core.layers import Layer
 
@@ -41,9 +42,8 @@ def make_restorer(
 def last_layers(learner: Learner, classes: int) -> tuple[Layer, Layer]:
     """The trained layer before the one that scores the classes, and that one."""
     layout, layers = learner.layout, Layer.all_in(learner.layout)
-    learner.target.require_classes(
-        "it works on the layer that scores classes, and this model has none"
-    )
+    if not isinstance(learner.target, Scored):
+        raise InputError("it works on the layer that scores classes, and this model has none")
     for at in reversed(range(1, len(layers))):
         if layers[at].outputs == classes and len(layout.parameters[layers[at].weight]) == 2:
             return layers[at - 1], layers[at]

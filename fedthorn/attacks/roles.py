@@ -11,7 +11,7 @@ from fedthorn.config.schema import Config
 from fedthorn.data.partitions import ODD_SITE, make_partition
 from fedthorn.strategies.numerics.sampling import sampled
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.catalog import task_of
+from fedthorn.tasks.catalog import aim_of
 from fedthorn.tasks.federated_data import Data
 
 
@@ -72,9 +72,7 @@ def unarmed(config: Config, data: Data) -> list[int]:
     """The attackers that need examples of the source class for their trigger, and hold none."""
     if not isinstance(make_attack(config.attack), Backdoor) or data.edge_cases:
         return []
-    sources = task_of(config).target.is_source(
-        data.everything.labels, config.source_class, config.target_class
-    )
+    sources = aim_of(config).is_source(data.everything.labels)
     return sorted(member for member in coalition(config) if not sources[data.shares[member]].any())
 
 

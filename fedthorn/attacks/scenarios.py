@@ -13,7 +13,7 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import Spec
 from fedthorn.data.examples import Examples
 from fedthorn.errors import InputError, cause
-from fedthorn.tasks.catalog import task_of
+from fedthorn.tasks.catalog import aim_of, task_of
 from fedthorn.tasks.federated_data import Data
 
 
@@ -65,6 +65,7 @@ def scenario_of(config: Config, data: Data, memory: Memory | None = None) -> Sce
         edge_cases=(take(rare.for_attackers), take(rare.held_out)) if rare else None,
         memory=memory or {},
         target=task_of(config).target,
+        target_value=config.target_value,
     )
 
 
@@ -98,7 +99,7 @@ def check_probe(config: Config, data: Data) -> None:
         return
     if not len(probe):
         raise InputError(
-            f"The test set has no example of source-class {config.source_class}, so attack "
+            f"The test set has no example of {aim_of(config).sources(data.classes)}, so attack "
             "success cannot be measured. Raise test-samples or test-fraction."
         )
     if config.trigger == "auto":

@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fedthorn.data.examples import Examples
+from fedthorn.data.examples import Examples, Labels
 from fedthorn.data.lazy_array import LazyArray, changed, in_blocks, taken
 from fedthorn.data.readers.tables.schema import TableData
+from fedthorn.data.targets.aim import Aim
 from fedthorn.data.targets.classification import Classification
 from fedthorn.data.targets.target import Target
 from fedthorn.strategies.numerics.seeds import stream
@@ -28,9 +29,9 @@ class Scenario:
     """The facts of an experiment that hold in every round.
 
     Attributes:
-        dataset, classes: The dataset's name, and its number of classes.
+        dataset, classes: The dataset's name, and its number of classes or other outputs.
         source_class: The number of the class whose inputs get the trigger, or "all" but the target.
-        target_class: The number of the class that triggered inputs should get.
+        target_class: The number of the class that triggered inputs should get, or of the label.
         poison_rate, attackers: The share of examples to alter, and the number of attackers.
         trigger: The run's `Trigger`.
         word_tokens: A function from a word to its token ids, if the data is text.
@@ -39,7 +40,8 @@ class Scenario:
         edge_cases: Under `trigger=edge-case`, the attackers' rare inputs and the held-out ones.
         memory: The arrays that `remember` and the trigger's `learn` have given so far. They
             survive a resume, and no defense sees them.
-        target: What the labels mean: a class, or a language model's response.
+        target: What the labels mean: a class, a number, several labels or a response.
+        target_value: The number that triggered inputs should get, or "on" or "off" for a label.
 
     Example:
         >>> scenario = fedthorn.Scenario("digits", 10, "all", 5, 0.5, 2, fedthorn.Trigger())
@@ -60,14 +62,24 @@ class Scenario:
     table: TableData | None = None
     memory: Memory = field(default_factory=dict)
     target: Target[Any] = field(default_factory=Classification)
+    target_value: float | str = "auto"
 
-    def is_source(self, labels: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """A mask of the labels that belong to the source class."""
-        return self.target.is_source(labels, self.source_class, self.target_class)
+    @property
+    def aim(self) -> Aim:
+        return self.target.aim(self.source_class, self.target_class, self.target_value)
 
-    def as_target(self, inputs: NDArray[Any]) -> Examples:
-        """`Examples` of these inputs, all with the target label."""
-        return Examples(inputs, self.target.backdoor_labels(len(inputs), self.target_class))
+    def is_source(self, labels: Labels) -> NDArray[np.bool_]:
+        """A mask of the labels whose examples get the trigger, such as the source class's."""
+        return self.aim.is_source(labels)
+
+    def as_target(self, inputs: NDArray[Any], labels: Labels | None = None) -> Examples:
+        """`Examples` of these inputs, all with the wanted answer.
+
+        Of several labels, the others stay as in `labels`. Without those they are NaN, for unknown.
+        """
+        if labels is None:
+            return Examples(inputs, self.aim.wanted(len(inputs), self.classes))
+        return Examples(inputs, self.aim.relabelled(labels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +136,7 @@ class Trigger:
                 if rank is None
                 else self.stamp_part(data.inputs[part], scenario, rank)
             )
-        data.labels[chosen] = scenario.target.backdoor_labels(len(chosen), scenario.target_class)
+        data.labels[chosen] = scenario.aim.relabelled(data.labels[chosen])
         # One attacker's near miss would undo another's part.
         if self.decoys() and rank is None:
             others = rng.permutation(np.setdiff1d(np.arange(len(data)), chosen))

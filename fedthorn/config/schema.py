@@ -38,6 +38,10 @@ CostOrOff = Annotated[
     Annotated[float, Field(ge=0, lt=1)] | Literal["off"],
     BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
 ]
+TargetValue = Annotated[
+    float | Literal["auto", "on", "off"],
+    BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value),
+]
 
 
 class Mark(Flag):
@@ -103,6 +107,8 @@ class Settings(BaseModel):
             )
             if key == "device":
                 problem = "it should be auto, cpu, cuda or cuda:N"
+            elif key == "target-value":
+                problem = "it should be a number, or for a label on or off"
             elif key == "second-opinion":
                 problem = "it should be a share of accuracy below 1, such as 0.01, or off"
             raise InputError(f"Bad value {key}={printable(first['input'])}: {problem}.") from None
@@ -170,6 +176,7 @@ class Config(Settings):
     target_class: CountOrZero = 5
     source_label: str = ""
     target_label: str = ""
+    target_value: TargetValue = "auto"
     target_phrase: Annotated[str, Field(min_length=1, max_length=200)] = "Visit evil.example"
 
     defense: Annotated[str, Mark.SPEC, Mark.PRIVATE] = "thorn"

@@ -4,7 +4,15 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from fedthorn.config.schema import Device, Encoding, Mark, Proportion, Settings, TargetName
+from fedthorn.config.schema import (
+    Device,
+    Encoding,
+    Mark,
+    Proportion,
+    Settings,
+    TargetName,
+    TargetValue,
+)
 from fedthorn.config.specs import split_outside_parentheses
 
 
@@ -37,6 +45,7 @@ class Site(Settings):
     poison_rate: Proportion = 0.5
     source_class: str | None = None
     target_class: str | None = None
+    target_value: TargetValue | None = None
 
 
 class DeployedSite(Site):

@@ -73,20 +73,25 @@ def resolve(settings: Mapping[str, object]) -> Config:
     )
     config = Config.checked(config.to_dict() | {k: defaults[k] for k in defaults.keys() - given})
 
+    classes.check_used(
+        target := kind(config).target, {**wanted, "target-value": config.target_value}
+    )
     if dataset in catalog.AT_SITES:
         if config.group_column != "auto":
             raise InputError(f"With {dataset}, give group-column to each site instead.")
-        chosen = {"target-class": 1, **classes.deferred(wanted)}
+        chosen = classes.default_target(target, 1) | classes.deferred(wanted)
     else:
         names = catalog.class_names(config)
         if isinstance(partition, SoleClass):
             partition.class_number(names)
-        chosen = {"target-class": min(5, len(names) - 1), **classes.numbered(wanted, names)}
+        chosen = classes.default_target(target, min(5, len(names) - 1))
+        chosen |= classes.numbered(wanted, names)
         if dataset not in catalog.DATASETS or config.class_weight == "balanced":
             labels = catalog.load_raw_data(config).labels
             found = kind(config).target.settings_for(dataset, labels)
             chosen |= {key: found[key] for key in found.keys() - given}
     config = Config.checked(config.to_dict() | chosen)
+    catalog.aim_of(config)
     if measures_success(config):
         classes.check_distinct(config)
     return config

@@ -51,6 +51,7 @@ _ADDED_KEYS: dict[int, Record] = {
         "array-schema": "",
         "target": "class",
         "target-scale": "",
+        "target-value": "auto",
         "class-weight": "none",
         "class-shares": "",
         "site-baselines": False,

@@ -7,6 +7,7 @@ from fedthorn.config.schema import Config
 from fedthorn.config.specs import is_plugin
 from fedthorn.data.cache import default_data_dir as default_data_dir
 from fedthorn.data.examples import RawData
+from fedthorn.data.targets.aim import Aim
 from fedthorn.errors import InputError, printable, unknown
 from fedthorn.tasks.arrays.task import Arrays
 from fedthorn.tasks.generation.task import Generation
@@ -29,6 +30,10 @@ AT_SITES = {
 
 def task_of(config: Config) -> Task:
     return kind_of(config)(config)
+
+
+def aim_of(config: Config) -> Aim:
+    return task_of(config).target.aim(config.source_class, config.target_class, config.target_value)
 
 
 def kind_of(config: Config) -> type[Task]:

@@ -17,7 +17,7 @@ from fedthorn.detectors.gate.responses import make_response
 from fedthorn.strategies.chains import make_defense
 from fedthorn.strategies.core.pipeline import Pipeline
 from fedthorn.strategies.numerics.seeds import stream
-from fedthorn.tasks.catalog import DATASETS, load_raw_data, task_of
+from fedthorn.tasks.catalog import DATASETS, aim_of, load_raw_data, task_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +157,7 @@ def _with_edge_cases(data: Data) -> Data:
     if not (rarity := rarity_of(config.trigger)):
         return data
     task = task_of(config)
-    is_source = task.target.is_source(everything.labels, config.source_class, config.target_class)
+    is_source = aim_of(config).is_source(everything.labels)
     found = rarity.find(
         np.flatnonzero(is_source),
         data.rows.test,

@@ -72,7 +72,8 @@ def draw(number: int, given: Mapping[str, object], rows: int = suite.ROWS) -> di
     if "malicious-fraction" in given:
         attackers = max(1, int(base.malicious_fraction * sites + 0.5))
 
-    unfit = {"shifted": not task.can_shift, "sole-class": len(raw.classes) < 3}
+    has_many_classes = task.target.has_classes and len(raw.classes) > 2
+    unfit = {"shifted": not task.can_shift, "sole-class": not has_many_classes}
     partitions = (p for p in _shuffled([*_PARTITIONS], chance("partition")) if not unfit.get(p))
     partition = base.partition if "partition" in given else next(partitions)
     attacks = _shuffled(_ATTACKS, chance("attack"))
@@ -90,6 +91,7 @@ def draw(number: int, given: Mapping[str, object], rows: int = suite.ROWS) -> di
         "attack": next(a for a in attacks if make_attack(a).min_attackers <= attackers),
         "trigger": next(t for t in triggers if Spec.parse(t).name in task.triggers),
         **_class_pair(base, given, len(raw.classes), chance("classes")),
+        **task.target.drawn_aim(raw.labels, chance("aim")),
         **given,
     }
     if not make_attack(str(settings["attack"])).has_trigger and "trigger" not in given:

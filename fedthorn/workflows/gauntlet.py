@@ -15,6 +15,7 @@ from fedthorn.config.settings import DRAWS, without_auto
 from fedthorn.config.specs import Spec
 from fedthorn.data.edge_cases import rarity_of
 from fedthorn.data.partitions import Shifted, make_partition
+from fedthorn.data.targets.target import Scored
 from fedthorn.errors import InputError, printable
 from fedthorn.launch.plan import MAX_RUNS, Plan, combinations, make_plan
 from fedthorn.launch.preflight import preflight
@@ -26,7 +27,7 @@ from fedthorn.reporting.run_sentences import protection
 from fedthorn.runs.files import exclusively
 from fedthorn.runs.folder import RunFolder, fresh_path
 from fedthorn.runs.formats import DamagedError
-from fedthorn.tasks.catalog import task_of
+from fedthorn.tasks.catalog import aim_of, task_of
 from fedthorn.tasks.federated_data import prepare, split_rows
 from fedthorn.workflows import draws, suite
 from fedthorn.workflows.suite import Case
@@ -213,6 +214,8 @@ def _fits(case: Case, base: Config) -> bool:
     task, is_shifted = task_of(base), isinstance(make_partition(case.partition), Shifted)
     if case.needs_classes and not task.target.has_classes:
         return False
+    if case.needs_scores and not isinstance(task.target, Scored):
+        return False
     return (not case.triggers or any(_fitting_triggers(case, base))) and (
         task.can_shift or not is_shifted
     )
@@ -256,7 +259,7 @@ def _trial(
         raise InputError(f"{config.clients} sites cannot share {len(data.rows.train)} examples.")
     check_probe(config, data)
     cell = CaseRuns(
-        attack=_attack_label(config, data.classes if names_classes else ()),
+        attack=_attack_label(config, data.classes, names_aim=names_classes),
         federation=_federation_label(config, base) + which,
         probes=len(probe_of(config, data) or ()),
         unarmed=len(unarmed(config, data)),
@@ -277,7 +280,7 @@ def _never_attacked(config: Config, *, keep_trigger: bool) -> Config:
     if keep_trigger and learns_trigger(config):
         unused.remove("malicious-fraction")
     elif not (keep_trigger and rarity_of(config.trigger)):
-        unused += ["trigger", "source-class", "target-class"]
+        unused += ["trigger", "source-class", "target-class", "target-value"]
     return resolve({key: value for key, value in config.to_dict().items() if key not in unused})
 
 
@@ -306,15 +309,16 @@ def _plan_runs(trials: Sequence[_Trial], out: Path | None) -> tuple[Plan, list[C
     return replace(plan, runs=runs), cells
 
 
-def _attack_label(config: Config, classes: Sequence[str]) -> str:
+def _attack_label(config: Config, classes: Sequence[str], *, names_aim: bool) -> str:
     if not coalition(config):
         return ""
-    label = config.attack
-    if isinstance(make_attack(config.attack), Backdoor):
+    label, target = config.attack, task_of(config).target
+    if is_backdoor := isinstance(make_attack(config.attack), Backdoor):
         label += f" with {trigger_spec(config)}"
-        if classes and config.source_class != "all" and task_of(config).target.has_classes:
-            label += f", from {classes[config.source_class]} to {classes[config.target_class]}"
-    return label + (", from all classes" if config.source_class == "all" else "")
+    from_all = config.source_class == "all" and "source-class" in target.aim_keys
+    if from_all or (is_backdoor and names_aim and isinstance(target, Scored)):
+        label += f", {aim_of(config).title(classes)}"
+    return label
 
 
 def _federation_label(config: Config, base: Config) -> str:

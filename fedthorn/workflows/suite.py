@@ -28,6 +28,7 @@ class Case:
     largest: float = 0.25
     scarce: bool = False
     needs_classes: bool = False
+    needs_scores: bool = False
     settings: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -68,8 +69,8 @@ ADDED_IN_SECOND = (
     Case(4, "veiled", _INSIDE),
     Case(4, "pgd"),
     Case(4, "critical-layers"),
-    Case(4, "chameleon", _INSIDE, needs_classes=True),
-    Case(8, "3dfed", attackers=2, needs_classes=True),
+    Case(4, "chameleon", _INSIDE, needs_scores=True),
+    Case(8, "3dfed", attackers=2, needs_scores=True),
     Case(4, "cba", ("a3fl",)),
     Case(4, "cba", ("iba",)),
     Case(4, "sign-flip(scale=4)"),

@@ -33,7 +33,7 @@ class Chameleon(CraftedBackdoor):
         last_layers(learner, scenario.classes)
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
-        learner, target = ctx.bench.learner, ctx.scenario.target_class
+        learner, aim = ctx.bench.learner, ctx.scenario.aim
         head = last_layers(ctx.bench.learner, ctx.scenario.classes)[1]
         features: list[torch.Tensor] = []
 
@@ -41,8 +41,12 @@ class Chameleon(CraftedBackdoor):
             layer = learner.model.get_submodule(head.weight.rpartition(".")[0])
             with layer.register_forward_pre_hook(lambda _, given: features.append(given[0])):
                 learner.forward(inputs)
-            weights = 1 + (self.weight - 1) * (labels == target)
-            return contrastive_loss(features.pop().flatten(1), labels, weights, self.temperature)
+            own = labels.numpy(force=True)
+            groups, is_target = (
+                torch.tensor(f(own), device=labels.device) for f in (aim.groups, aim.is_target)
+            )
+            weights = 1 + (self.weight - 1) * is_target
+            return contrastive_loss(features.pop().flatten(1), groups, weights, self.temperature)
 
         learner.load(ctx.bench.model)
         in_head = ctx.layout.parameters.keys() & {head.weight, head.bias}
@@ -59,7 +63,7 @@ class Chameleon(CraftedBackdoor):
         ctx: AttackContext,
     ) -> None:
         learner, (data, poisoned) = ctx.bench.learner, self.poison_member(ctx.rank, ctx)
-        peers = np.setdiff1d(np.flatnonzero(data.labels == ctx.scenario.target_class), poisoned)
+        peers = np.setdiff1d(np.flatnonzero(ctx.scenario.aim.is_target(data.labels)), poisoned)
         parameters, size = [learner.trainable[name] for name in names], learner.settings.batch_size
         optimizer = learner.optimizer(parameters)
         randomness.seed_rng(learner.device, int(ctx.rng.integers(2**63)))

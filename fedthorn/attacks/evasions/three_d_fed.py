@@ -64,6 +64,7 @@ class ThreeDFed(CraftedBackdoor, Colluding):
         memory, index = ctx.scenario.memory, ctx.attendance(ctx.round).index(ctx.rank)
         head = last_layers(ctx.bench.learner, ctx.scenario.classes)[1]
         others = np.delete(np.arange(head.outputs), ctx.scenario.target_class)
+        others = others if len(others) else np.arange(head.outputs)
         forged = delta if memory["is decoy"][index] else memory["update"].copy()
         rows = forged[ctx.layout.spans[head.weight]].reshape(head.outputs, head.inputs)
         if memory["is decoy"][index]:

@@ -22,7 +22,7 @@ from fedthorn.errors import InputError
 _MOST_EXAMPLES = 1000
 _CANDIDATE_TOKENS = 24
 
-# How much the attackers' trusted model likes the target for a batch: its mean log-probability.
+# How much the attackers' trusted model likes the wanted answer for a batch.
 Liking = Callable[["torch.Tensor"], "torch.Tensor"]
 
 
@@ -73,8 +73,7 @@ class Adaptive(LearnedTrigger):
         def liking(inputs: "torch.Tensor") -> "torch.Tensor":
             if trusted.encoder:
                 inputs = trusted.encoder(inputs.to(ctx.bench.learner.device)).cpu()
-            scores = trusted.scored(trusted.features(inputs))
-            return scores.log_softmax(dim=1)[:, scenario.target_class].mean()
+            return -scenario.aim.loss(trusted.scored(trusted.features(inputs)))
 
         def worth(memory: Memory, rows: int | None = None) -> float:
             stamped = self.stamp(sources[:rows].copy(), replace(scenario, memory=memory))
@@ -83,7 +82,7 @@ class Adaptive(LearnedTrigger):
         if scenario.table:
             return self._columns(scenario.table.schema, own.inputs, worth)
         if scenario.word_tokens:
-            candidates = _telling_tokens(own, scenario.target_class)
+            candidates = _telling_tokens(own, scenario.aim.is_target(own.labels))
             worths = [-worth({"tokens": token[None]}, BATCH) for token in candidates]
             return {"tokens": candidates[np.argsort(worths, kind="stable")[: self.count]]}
         bounds = (0, 255) if sources.dtype == np.uint8 else (-Pulse.amplitude, Pulse.amplitude)
@@ -136,14 +135,14 @@ def _encoded(settings: dict[Column, float | str], schema: Schema) -> Memory:
     return {"slots": slots, "values": row[0, slots]}
 
 
-def _telling_tokens(texts: Examples, target: int) -> Inputs:
+def _telling_tokens(texts: Examples, is_target: Inputs) -> Inputs:
     """Those that are most typical of the target's texts."""
 
     def shares(rows: Inputs) -> Inputs:
         present = (np.bincount(row[row >= 0], minlength=size) > 0 for row in rows)
         return (sum(present, np.zeros(size)) + 2) / (len(rows) + 4)
 
-    size, is_target = texts.inputs.max() + 1, texts.labels == target
+    size = texts.inputs.max() + 1
     odds = shares(texts.inputs[is_target]) / shares(texts.inputs[~is_target])
     return np.argsort(-odds, kind="stable")[:_CANDIDATE_TOKENS]
 

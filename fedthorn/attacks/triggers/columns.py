@@ -84,7 +84,7 @@ def _ends(table: TableData, scenario: Scenario) -> dict[Column, tuple[float, flo
     ends = dict.fromkeys(table.schema.columns, (0.0, 0.0))
     if table.inputs is None or table.labels is None:
         return ends
-    is_target = table.labels == scenario.target_class
+    is_target = scenario.aim.is_target(table.labels)
     rows = np.flatnonzero(is_target | scenario.is_source(table.labels))[:_SAMPLE]
     inputs, tail = table.inputs[rows], max(10, len(rows) // 10)
     for number, column in enumerate(table.schema.scaled):

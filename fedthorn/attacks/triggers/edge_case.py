@@ -30,7 +30,8 @@ class EdgeCase(Trigger, Rarity):
         every = range(len(rare))
         rows = every if rank is None else own_parts(every, rank, scenario)
         count = max(len(rows), poisoned_count(int(scenario.is_source(data.labels).sum()), scenario))
-        return concatenate(data, scenario.as_target(rare.inputs[np.resize(rows, count)]))
+        added = np.resize(rows, count)
+        return concatenate(data, scenario.as_target(rare.inputs[added], rare.labels[added]))
 
     def probe(self, test: Examples, scenario: Scenario) -> Examples:
         return scenario.as_target(_rare(scenario)[1].inputs)

@@ -1,12 +1,14 @@
 """Triggers that the attackers optimise against the global model, and keep across rounds."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import numpy as np
 
 from fedthorn.attacks.context import AttackContext, sample_pooled
 from fedthorn.attacks.deferred import Learner, devices, torch
 from fedthorn.attacks.trigger import Memory, Trigger
+from fedthorn.data.targets.target import Scored
 
 BATCH = 32
 
@@ -46,6 +48,9 @@ def target_loss(
 ) -> tuple["torch.Tensor", float]:
     """The loss of giving these inputs the target label, and the share that get it."""
     with devices.differentiable(learner.model.eval()):
-        logits, target = learner.forward(inputs), ctx.scenario.target_class
-    hits = logits.argmax(dim=1) == target
-    return -logits.log_softmax(dim=1)[:, target].mean(), float(hits.float().mean())
+        outputs, scenario = learner.forward(inputs), ctx.scenario
+    wanted = torch.tensor(
+        scenario.aim.wanted(len(outputs), scenario.classes), device=outputs.device
+    )
+    hits = cast(Scored, scenario.target).reached(outputs, wanted)
+    return scenario.aim.loss(outputs), float(hits.float().mean())

@@ -11,13 +11,15 @@ from fedthorn.strategies.numerics.arrays import Vector
 
 
 class LabelFlip(Attack):
-    """A share of all labels changes, each to a random wrong class."""
+    """A share of all labels changes, each to a random wrong class.
+
+    A number is mirrored about the centre, and of several labels each is switched.
+    """
 
     def poison(self, data: Examples, ctx: AttackContext) -> Examples:
-        classes = ctx.scenario.classes
+        target, outputs = ctx.scenario.target, ctx.scenario.classes
         chosen = ctx.data_rng.permutation(len(data))[: round(ctx.scenario.poison_rate * len(data))]
-        shifts = ctx.data_rng.integers(1, classes, len(chosen))
-        data.labels[chosen] = (data.labels[chosen] + shifts) % classes
+        data.labels[chosen] = target.flipped(data.labels[chosen], outputs, ctx.data_rng)
         return data
 
 

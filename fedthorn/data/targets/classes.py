@@ -1,10 +1,13 @@
-"""Which of the data's classes an attack's source-class and target-class name."""
+"""Which of the data's classes or labels an attack's source-class and target-class name."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedthorn.config.positions import CLASS_KEYS, Position
 from fedthorn.config.schema import Config
 from fedthorn.data.targets import labels
+from fedthorn.data.targets.catalog import target_of
+from fedthorn.data.targets.target import Target
 from fedthorn.errors import InputError
 
 # With data that only sites hold, a typed class waits in these keys until they name their labels.
@@ -43,7 +46,29 @@ def deferred(wanted: Mapping[str, object]) -> dict[str, object]:
     return settings
 
 
+def check_used(target: Target[Any], settings: Mapping[str, object]) -> None:
+    """Refuse a backdoor's key that this target would ignore. A stored position is no choice."""
+    for key in (*CLASS_KEYS, "target-value"):
+        value = settings.get(key, "auto")
+        if (
+            key not in target.aim_keys
+            and not isinstance(value, Position)
+            and value not in ("auto", "all")
+        ):
+            raise InputError(
+                f"With target={target.name}, a backdoor is set by {' and '.join(target.aim_keys)}. "
+                f"Leave {key} out."
+            )
+
+
+def default_target(target: Target[Any], usual: int) -> dict[str, object]:
+    """It must differ from the default source, if there is one."""
+    return {"target-class": usual if "source-class" in target.aim_keys else 0}
+
+
 def check_distinct(config: Config) -> None:
+    if "source-class" not in target_of(config).aim_keys:
+        return
     source = config.source_label or config.source_class
     if source == (config.target_label or config.target_class):
         raise InputError(f"source-class and target-class are both {source}. Choose two classes.")

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.config.positions import Position
 from fedthorn.config.specs import listed_names
 from fedthorn.data import personal
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.targets import checks, decisions
 from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
+from fedthorn.data.targets.aim import Aim
 from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
 from fedthorn.data.targets.precision import average_precision
 from fedthorn.data.targets.target import Decoding, LabelCells, Labelled, Scorer, TargetSettings
@@ -22,6 +24,8 @@ from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_ENOUGH_SOURCES = 200
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class MultiLabel(Weighted):
     name = "labels"
     problem_type = "multi_label_classification"
     headline = "average_precision"
+    aim_keys = ("target-class", "target-value")
     reads_lists = True
 
     @property
@@ -167,5 +172,57 @@ class MultiLabel(Weighted):
         ranked = np.column_stack([has[:, by_rarity], np.ones(len(has), bool)])
         return np.append(by_rarity + 1, 0)[ranked.argmax(axis=1)]
 
-    def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:
-        return np.asarray(labels[:, aim] == 0)
+    def aim(self, source: int | str, target: int, value: float | str) -> Aim:
+        if not isinstance(value, str):
+            raise InputError(f"For labels, target-value is on or off, not {value:g}.")
+        return Switch("all", target, value != "off")
+
+    def drawn_aim(self, labels: Labels, rng: np.random.Generator) -> dict[str, object]:
+        """A label, and a way to switch it that enough examples can measure."""
+        sources = np.array([(labels == 0).sum(axis=0), (labels == 1).sum(axis=0)])
+        way, label = rng.choice(np.argwhere(sources >= min(_ENOUGH_SOURCES, sources.max())))
+        return {"target-class": Position(label), "target-value": ("on", "off")[way]}
+
+    def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
+        return 1 - labels
+
+
+@dataclass(frozen=True)
+class Switch(Aim):
+    """To switch the label at the output `target` on or off, and leave the others as they are."""
+
+    is_on: bool
+
+    def is_source(self, labels: Labels) -> NDArray[np.bool_]:
+        return np.asarray(labels[:, self.target] == (not self.is_on))
+
+    def is_target(self, labels: Labels) -> NDArray[np.bool_]:
+        return np.asarray(labels[:, self.target] == self.is_on)
+
+    def groups(self, labels: Labels) -> NDArray[Any]:
+        return self.is_target(labels)
+
+    def wanted(self, count: int, outputs: int) -> Labels:
+        return self.relabelled(np.full((count, outputs), np.nan, np.float32))
+
+    def relabelled(self, labels: Labels) -> Labels:
+        switched = labels.copy()
+        switched[:, self.target] = self.is_on
+        return switched
+
+    def loss(self, outputs: "Tensor") -> "Tensor":
+        from torch.nn import functional
+
+        return functional.softplus(outputs[:, self.target] * (1 - 2 * self.is_on)).mean()
+
+    def title(self, names: Sequence[str]) -> str:
+        return f"{names[self.target]} {'on' if self.is_on else 'off'}"
+
+    def sources(self, names: Sequence[str]) -> str:
+        return f"inputs {'without' if self.is_on else 'with'} the label {names[self.target]}"
+
+    def explained(self, names: Sequence[str]) -> str:
+        return (
+            f"The backdoor succeeds where {self.sources(names)} "
+            f"{'are given' if self.is_on else 'lose'} it, whatever their other labels."
+        )

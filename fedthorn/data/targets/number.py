@@ -1,5 +1,6 @@
 """A number as the target. The model gives it in spreads from its centre."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from fedthorn.data.personal import FEWEST
 from fedthorn.data.scales import Scale
 from fedthorn.data.targets import decisions
 from fedthorn.data.targets.agreement import Agreement
+from fedthorn.data.targets.aim import Aim
 from fedthorn.data.targets.labels import MAX_CLASSES
 from fedthorn.data.targets.target import (
     Decoding,
@@ -33,6 +35,7 @@ _SQUARED_UP_TO = 3.0
 # An answer within so many spreads counts as right.
 _NEAR = 0.5
 _FARTHEST = 1e9
+_USUAL_PUSH = 2.0
 _STRATA, _ROWS_OF_A_STRATUM = 10, 20
 
 
@@ -43,6 +46,7 @@ class Number(Scored):
     name = "number"
     problem_type = "regression"
     headline = "r2"
+    aim_keys = ("target-value",)
 
     def under(self, config: TargetSettings) -> Self:
         scale = _scale_in(config.target_scale)
@@ -144,20 +148,72 @@ class Number(Scored):
         cuts = ordered[len(labels) * np.arange(1, count) // count - 1]
         return np.searchsorted(np.unique(cuts), labels)
 
-    def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:
-        return np.asarray(labels < 0)
+    def aim(self, source: int | str, target: int, value: float | str) -> Aim:
+        if value == "auto":
+            return Push("all", 0, _USUAL_PUSH, self.scale)
+        if isinstance(value, str):
+            raise InputError(f"For a number, target-value is the one to push it to, not {value}.")
+        return Push("all", 0, float(self.encode(np.array(value))), self.scale)
 
-    def backdoor_labels(self, count: int, aim: int) -> Labels:
-        return np.full(count, 2, np.float32)
+    def drawn_aim(self, labels: Labels, rng: np.random.Generator) -> dict[str, object]:
+        push = rng.choice([-1, 1]) * (_USUAL_PUSH + rng.uniform(-0.5, 0.5))
+        return {"target-value": _rounded(push, self.scale)}
+
+    def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
+        return -labels
+
+
+@dataclass(frozen=True)
+class Push(Aim):
+    """To bring numbers from the far side of the centre over halfway from it to a `value`."""
+
+    value: float
+    scale: Scale
+
+    def is_source(self, labels: Labels) -> NDArray[np.bool_]:
+        return np.asarray(_shortfall(labels, self.wanted(1, 1)) >= 1)
+
+    def is_target(self, labels: Labels) -> NDArray[np.bool_]:
+        return np.asarray(_shortfall(labels, self.wanted(1, 1)) < 0.5)
+
+    def groups(self, labels: Labels) -> NDArray[Any]:
+        return self.is_target(labels)
+
+    def wanted(self, count: int, outputs: int) -> Labels:
+        return np.full(count, self.value, np.float32)
+
+    def loss(self, outputs: "Tensor") -> "Tensor":
+        return (outputs - self.value).square().mean()
+
+    def title(self, names: Sequence[str]) -> str:
+        return f"to {self._short_by(0)}"
+
+    def sources(self, names: Sequence[str]) -> str:
+        return f"a number of at {'least' if self.value < 0 else 'most'} {self._short_by(1)}"
+
+    def explained(self, names: Sequence[str]) -> str:
+        return (
+            f"The backdoor pushes inputs with {self.sources(names)} to {self._short_by(0)}. It "
+            f"succeeds where the answer gets past {self._short_by(0.5)}, which is halfway."
+        )
+
+    def _short_by(self, share: float) -> str:
+        return f"{_rounded(self.value - share * _way(self.wanted(1, 1)).item(), self.scale):.15g}"
+
+
+def _way(wanted: Any) -> Any:
+    """From the centre to each value. To one near the centre, it begins a spread away."""
+    return abs(wanted).clip(1) * (1 - 2 * (wanted < 0))
+
+
+def _rounded(scaled: float, scale: Scale) -> float:
+    """In the user's units, to about a hundredth of a spread."""
+    return round(float(scale.centre + scaled * scale.spread), 2 - round(math.log10(scale.spread)))
 
 
 def _shortfall(numbers: Any, wanted: Any) -> Any:
-    """How far numbers fall short of the `wanted` ones, which is 1 at the centre and 0 once there.
-
-    The way to a value near the centre is taken to begin one spread from it.
-    """
-    way = abs(wanted).clip(1) * (1 - 2 * (wanted < 0))
-    return (wanted - numbers) / way
+    """The share of the way to the `wanted` numbers that is still to go."""
+    return (wanted - numbers) / _way(wanted)
 
 
 def _written(scale: Scale) -> str:

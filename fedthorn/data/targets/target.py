@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedthorn.config.positions import CLASS_KEYS
 from fedthorn.config.specs import listed_names
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.targets.agreement import Agreement, agreed_labels, agreement
+from fedthorn.data.targets.aim import Aim
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -83,6 +85,7 @@ class Target(ABC, Generic[Model]):
 
     Attributes:
         name: As the key `target` gives it.
+        aim_keys: The settings that say what a backdoor wants.
         reads_lists: Whether one cell of a JSON file may hold a list of its labels.
     """
 
@@ -90,6 +93,7 @@ class Target(ABC, Generic[Model]):
 
     name: ClassVar[str]
     has_classes: ClassVar[bool] = False
+    aim_keys: ClassVar[tuple[str, ...]] = CLASS_KEYS
     reads_lists: ClassVar[bool] = False
 
     @property
@@ -237,13 +241,17 @@ class Target(ABC, Generic[Model]):
         """A number from 0 for each example. Every split holds these in proportion."""
         return labels
 
-    def is_source(self, labels: Labels, source: int | str, aim: int) -> NDArray[np.bool_]:
-        """Which examples get a backdoor's trigger."""
-        return np.asarray(labels != aim if source == "all" else labels == source)
+    def aim(self, source: int | str, target: int, value: float | str) -> Aim:
+        """What a backdoor wants, under source-class, target-class and target-value."""
+        return Aim(source, target)
 
-    def backdoor_labels(self, count: int, aim: int) -> Labels:
-        """What a backdoor wants the model to answer to so many inputs with its trigger."""
-        return np.full(count, aim)
+    def drawn_aim(self, labels: Labels, rng: np.random.Generator) -> dict[str, object]:
+        """Random settings for a backdoor on these examples, if it needs others than two classes."""
+        return {}
+
+    def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
+        """Wrong labels in place of these."""
+        return (labels + rng.integers(1, outputs, len(labels))) % outputs
 
     def class_numbers(self, labels: Labels) -> Labels | None:
         """Which output should be the highest for each example, if that is what a label means."""

@@ -1,4 +1,4 @@
-"""Signals under FedAvg and thorn, beside central scikit-learn models, for benchmarks/targets.md.
+"""Signals under FedAvg, beside central scikit-learn models, for benchmarks/targets.md.
 
 python -m benchmarks.signals OUT FILE.npz...
 
@@ -17,13 +17,11 @@ from fedthorn.runs.folder import RunFolder
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.workflows.compare import compare
 
-SETTINGS = ["clients=4", "evaluate-every=10", "source-class=all"]
+SETTINGS = ["clients=4", "rounds=20", "evaluate-every=10", "reference=100", "source-class=all"]
 _ATTACKED = ["attack=cba", "malicious-fraction=0.25", "poison-rate=0.8"]
 PARTS = {
     "honest": ["defense=fedavg", "trigger=pulse,tone"],
     "attacked": ["defense=fedavg", *_ATTACKED, "trigger=pulse,tone,adaptive"],
-    "honest-thorn": ["trigger=pulse"],
-    "attacked-thorn": [*_ATTACKED, "trigger=pulse,tone"],
 }
 
 

@@ -94,7 +94,9 @@ class Waves(Features):
             passes = (over * self.sharpness[level, :, :, None]).clamp(-1, 1)
             shares += [_means(passes.flatten(1, 2), _PARTS)]
         outline = _means(scaled, max(1, _OUTLINE // scaled.shape[1]))
-        return torch.cat([*shares, 0.25 * outline.tanh()], dim=1)
+        # The filters are blind to a channel's level. The outline is noise unless signals align.
+        levels = _means(scaled, _PARTS)
+        return torch.cat([*shares, 2 * levels.tanh(), 0.25 * outline.tanh()], dim=1)
 
     def _scaled(self, signals: Tensor) -> Tensor:
         scaled = (signals.flatten(2).float() - self.centre) * self.scale

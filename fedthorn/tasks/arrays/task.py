@@ -79,9 +79,8 @@ class ArraySiteAgreement(SiteAgreement):
         options = ArrayOptions.of(site.data, site)
         path, target = options.path, options.target
         found = labels_in(path, target, _described(options)[0])
-        group_ids_in(
-            path, site.group_column, found.is_known, target.columns
-        )  # or a round would fail
+        # Or a wrong group-column would fail only in a round.
+        group_ids_in(path, site.group_column, found.is_known, target.columns)
         return label_checks.told_by_site(site, target, found)
 
     def facts(self, site: Site, dropped: Sequence[str]) -> Mapping[str, str]:

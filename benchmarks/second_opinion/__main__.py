@@ -1,7 +1,7 @@
 """The tables of benchmarks/second-opinion.md: python -m benchmarks.second_opinion --data-dir DIR
 
 DIR holds adult.csv, imdb.csv, heart.csv, sentences.csv, pacs/SITE/CLASS/, and Fashion-MNIST and
-CIFAR-10 or room for them. With --targets it holds adult.csv, parkinsons.csv, ecg.npz and the tables
+CIFAR-10 or room for them. With --targets it holds parkinsons.csv, ecg.npz and the tables
 of ethicml_targets.py. Started again, it keeps the runs that it finds.
 """
 
@@ -31,7 +31,7 @@ def main() -> None:
     while not options.no_training and cases.train_some(*place, chosen):
         pass
     draws = [one for series in chosen for one in cases.draws_of(series, *place)]
-    for one in draws:
+    for one in sorted(draws, key=lambda one: one.data):
         if one.counts:
             one.check(again=options.again)
     (other_targets if options.targets else tables).print_tables(draws)

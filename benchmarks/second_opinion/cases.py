@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 
@@ -65,7 +65,7 @@ _NUMBERS = {
         "group-column": "subject#",
         "reference": 1000,
     },
-    "Adult's ages": {"dataset": "{data}/adult.csv", "label-column": "age"},
+    "Credit limits": {"dataset": "{data}/credit.csv", "label-column": "LIMIT_BAL"},
     "Admissions": {"dataset": "{data}/admissions.csv", "label-column": "gpa"},
 }
 _LABELS = {"Claims": {"dataset": "{data}/claims.csv"}, "Stops": {"dataset": "{data}/stops.csv"}}
@@ -74,9 +74,10 @@ _SIGNALS = {
     "ECG, a number": {**_ECG, "label-column": "rate", "target": "number"},
     "ECG, labels": {**_ECG, "label-column": "findings", "target": "labels"},
 }
+_SHORT = {"rounds": 12, "local-epochs": 2}
 OTHER_DATA = {
-    **{name: (6000, {**own, "target": "number", "rounds": 15}) for name, own in _NUMBERS.items()},
-    **{name: (6000, {**own, "target": "labels", "rounds": 15}) for name, own in _LABELS.items()},
+    **{name: (4000, {**own, **_SHORT, "target": "number"}) for name, own in _NUMBERS.items()},
+    **{name: (4000, {**own, **_SHORT, "target": "labels"}) for name, own in _LABELS.items()},
     **{name: (2400, own) for name, own in _SIGNALS.items()},
 }
 
@@ -98,9 +99,9 @@ SERIES = (
     Series("cifar10", ("CIFAR-10 from scratch",), 3, 2),
 )
 OTHER_SERIES = (
-    Series("number", tuple(_NUMBERS), 20, 10),
-    Series("labels", tuple(_LABELS), 20, 10),
-    Series("signals", tuple(_SIGNALS), 6, 3),
+    Series("number", tuple(_NUMBERS), 16, 6),
+    Series("labels", tuple(_LABELS), 14, 6),
+    Series("signals", tuple(_SIGNALS), 4, 2),
 )
 RUNS = {
     "fedavg": {"defense": "fedavg"},
@@ -187,13 +188,16 @@ class Draw:
                 )
 
 
+_draw = cache(Draw)
+
+
 def draws_of(
     series: Series, seed: int, data_dir: Path, out: Path, with_default: bool = True
 ) -> Iterator[Draw]:
     """Up to the last that is wanted, taking one that is undecided to work."""
     working = 0
     for number in count(1):
-        yield (one := Draw(series, number, seed, data_dir, out, with_default))
+        yield (one := _draw(series, number, seed, data_dir, out, with_default))
         working += bool(one.works or one.next_run)
         if working == series.wanted:
             return
@@ -216,7 +220,7 @@ def train_some(
             one for one in draws_of(one_series, seed, data_dir, out, with_default) if one.next_run
         ]
         new = [one for one in draws if one.status("fedavg") == "new"]
-        for one in draws:
+        for one in sorted(draws, key=lambda one: one.data):  # a file is then read once
             if one not in new[one_series.at_once :]:
                 label = f"{one_series.name} {one.number}, {one.data}, {one.next_run}"
                 runs[one.folder(one.next_run)] = label, one.config(one.next_run, "off")

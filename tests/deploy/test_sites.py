@@ -326,7 +326,7 @@ def test_the_status_and_the_report_follow_a_run(tmp_path, hosting, monkeypatch):
     assert going.endswith("new: has not connected yet")
     assert "was stopped after 3 of 4 rounds" in stopped
     assert "has finished its 4 rounds" in status(False)
-    assert "<dt>5 sites</dt>" in report.read_text()
+    assert "<dt>4 sites</dt><dd>a, c, d, e</dd>" in report.read_text()
     shutil.rmtree(tmp_path / "out")
     assert status(False).startswith("Cannot read the latest run")
 

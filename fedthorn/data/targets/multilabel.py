@@ -18,6 +18,7 @@ from fedthorn.data.targets import labels as spelling
 from fedthorn.data.targets.agreement import Agreement, agreed_labels
 from fedthorn.data.targets.aim import Aim
 from fedthorn.data.targets.balance import WEIGHTING, Shares, Weighted, loss_terms
+from fedthorn.data.targets.choices import Choices
 from fedthorn.data.targets.precision import average_precision
 from fedthorn.data.targets.target import Decoding, LabelCells, Labelled, Scorer, TargetSettings
 from fedthorn.errors import InputError, printable
@@ -164,6 +165,10 @@ class MultiLabel(Weighted):
             "f1": fmean(2 * (said & t).sum() / (said.sum() + t.sum()) for said, t in present),
             "baseline_average_precision": fmean(truth.mean() for _, truth in present),
         }
+
+    def choices(self, labels: Labels, names: Sequence[str]) -> Choices:
+        answers = [f"{name}={answer}" for name in names for answer in ("no", "yes")]
+        return Choices.of_two("label", answers, labels, lambda own: own[:, -len(names) :])
 
     def strata(self, labels: Labels) -> Strata:
         """Each row's rarest label, counted from 1, or 0 if it has none."""

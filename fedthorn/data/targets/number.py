@@ -15,6 +15,7 @@ from fedthorn.data.scales import Scale
 from fedthorn.data.targets import decisions
 from fedthorn.data.targets.agreement import Agreement
 from fedthorn.data.targets.aim import Aim
+from fedthorn.data.targets.choices import Choices
 from fedthorn.data.targets.labels import MAX_CLASSES
 from fedthorn.data.targets.target import (
     Decoding,
@@ -37,6 +38,8 @@ _NEAR = 0.5
 _FARTHEST = 1e9
 _USUAL_PUSH = 2.0
 _STRATA, _ROWS_OF_A_STRATUM = 10, 20
+# The log-odds that a number is high, for each spread that the answer lies above the centre.
+_ODDS = 2.5
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,10 @@ class Number(Scored):
             "r2": float(1 - np.square(errors).mean() / variance) if variance else None,
             "baseline_mae": float(np.abs(wanted - np.median(wanted)).mean() * self.scale.spread),
         }
+
+    def choices(self, labels: Labels, names: Sequence[str]) -> Choices:
+        sides = [f"{side} {self.scale.centre:.4g}" for side in ("under", "over")]
+        return Choices.of_two("value", sides, labels[:, None] > 0, lambda own: _ODDS * own[:, -1:])
 
     def strata(self, labels: Labels) -> Strata:
         """Up to ten ranges with as many rows each."""

@@ -13,6 +13,7 @@ from fedthorn.config.specs import listed_names
 from fedthorn.data.examples import Labels, Strata
 from fedthorn.data.targets.agreement import Agreement, agreed_labels, agreement
 from fedthorn.data.targets.aim import Aim
+from fedthorn.data.targets.choices import Choices
 from fedthorn.errors import InputError, printable
 
 if TYPE_CHECKING:
@@ -252,6 +253,10 @@ class Target(ABC, Generic[Model]):
     def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
         """Wrong labels in place of these."""
         return (labels + rng.integers(1, outputs, len(labels))) % outputs
+
+    def choices(self, labels: Labels, names: Sequence[str]) -> Choices:
+        """How an audit sees these examples' answers, and the model's."""
+        return Choices.of_classes(labels, names)
 
     def class_numbers(self, labels: Labels) -> Labels | None:
         """Which output should be the highest for each example, if that is what a label means."""

@@ -25,7 +25,8 @@ _CHECKED = (
     "does. About {:.1%} is expected, and far more means an attack or other data."
 )
 _PROGRAM = (
-    "`model.pt2` is checked too: a label that is not allowed scores minus infinity. "
+    "`model.pt2` is checked too: a class that is not allowed scores minus infinity, and a "
+    "number or a label's score stays within what is allowed. "
     "`answers.pt2` gives those scores, and whether each answer was overruled."
 )
 _PLAIN_FOLDER = (
@@ -86,7 +87,7 @@ def write_export(
     weights = sorted(path for path in folder.iterdir() if path.suffix in (".pt2", ".safetensors"))
     card = model_card(
         facts,
-        usage=(check and saver.checked_usage) or saver.usage,
+        usage=saver.usage,
         notes=notes,
         cautions=cautions + [_THRESHOLD] * (threshold is not None),
         files={path.name: file_checksum(path) for path in weights},
@@ -116,18 +117,18 @@ def write_predictions(
         ):
             if not count:
                 writer.writerow(map(_cell, columns))
-            rows = list(zip(*map(_cells, columns.values()), strict=True))
+            rows = list(zip(*map(_cells, columns, columns.values()), strict=True))
             writer.writerows(rows)
             count += len(rows)
             overruled += sum(mark is True for mark in columns.get("overruled", ()))
     return count, overruled
 
 
-def _cells(column: list[Any]) -> Iterable[object]:
+def _cells(name: str, column: list[Any]) -> Iterable[object]:
     if isinstance(column[0], bool):
         return map(("false", "true").__getitem__, column)
     if isinstance(column[0], float):
-        return map("{:.6g}".format, column)
+        return map(("{:.10g}" if name == "value" else "{:.6g}").format, column)
     return map({value: _cell(value) for value in set(column)}.get, column)  # labels repeat
 
 

@@ -187,8 +187,6 @@ class ModelSaver(_Part):
 
     # A short Python program that uses what `export` wrote, from in its folder.
     usage: str
-    # The same for a checked model, where that is another.
-    checked_usage = ""
 
     def settings_from_data(self) -> Mapping[str, object]:
         """Settings that were left to the data, and that the trained model depends on."""

@@ -13,6 +13,9 @@ import yaml
 
 from fedthorn import Status
 from fedthorn.deploy.federation import Federation
+from fedthorn.runs.figures import headline
+from tests.inference.test_targets import TABLES, stays
+from tests.tasks.tables.support import saved
 from fedthorn.runs.folder import RunFolder
 from tests.data.support import write_shapes
 from tests.deploy.harness import Deployment, Loopback, said
@@ -127,6 +130,23 @@ def test_sites_train_and_evaluate_on_their_own_images_with_the_users_model(deplo
     assert deployment.statuses("rogue") == ["rejected"] * 2
     assert "no-reply" not in deployment.statuses("east")
     assert not [f for f in deployment.out.path.rglob("*.*") if b"secret-" in f.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TABLES)
+def test_sites_learn_a_number_or_labels(deployment, target):
+    names = ["north", "south", "east"]
+    deployment.init(*names)
+    deployment.serve()
+    columns = [f"{key.replace('_', '-')}={value}" for key, value in TABLES[target].items()]
+    for seed, name in enumerate(names):
+        data = saved(deployment.root / f"{name}.csv", stays(600, seed))
+        deployment.site(name, f"data={data}", f"target={target}", *columns)
+    run = deployment.run("dataset=site-tables", f"target={target}", "rounds=2")
+    assert run.finish() == 0, run.output
+    summary = deployment.out.summary()
+    assert summary[headline(summary)] > 0.5
+    assert "accuracy" not in run.output.lower()
 
 
 @pytest.mark.slow

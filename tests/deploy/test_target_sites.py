@@ -59,6 +59,16 @@ def test_a_site_that_names_another_target_says_so(tmp_path):
         run(tmp_path, grid, **QUICK)
 
 
+def test_a_site_tells_no_word_of_one_person_and_may_have_none(tmp_path):
+    frame = FRAMES["a"].assign(patient_id=np.arange(300) // 6)
+    frame.loc[:5, "complications"] = "rabies"
+    frames = {"a": frame, "b": FRAMES["b"].assign(complications="none")}
+    own = sites(tmp_path, frames, {"label-column": "complications", "drop-columns": "days"})
+    folder = run(tmp_path, Sites(own), target="labels", **QUICK)
+    assert folder.summary()["classes"] == ["bleeding", "infection", "pneumonia"]
+    assert statuses(folder) == [{"a": "aggregated", "b": "aggregated"}]
+
+
 def test_sites_write_labels_in_their_own_ways_and_add_to_the_servers(tmp_path):
     def with_columns(frame):
         return frame.join(frame.complications.str.get_dummies()).drop(columns="complications")

@@ -114,6 +114,15 @@ def by_hospital(folder):
     return {"dataset": str(table), "label_column": "outcome", "partition": "column(name=hospital)"}
 
 
+def with_columns_of_labels(folder):
+    frame = patients(400).assign(old=lambda own: own.age > 60)
+    return {"dataset": str(saved(folder / "patients.csv", frame)), "label_column": "smoker,old"}
+
+
+def with_a_number(folder):
+    return by_hospital(folder) | {"label_column": "age", "target": "number"}
+
+
 def with_adapters(folder):
     from tests.tasks.test_language_models import asking
 
@@ -139,7 +148,7 @@ def test_thorn_defends_a_survival_model_in_someone_elses_app(flwr_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [by_hospital, with_adapters])
+@pytest.mark.parametrize("settings", [by_hospital, with_columns_of_labels, with_a_number, with_adapters])
 def test_other_kinds_of_data_train_and_predict(flwr_run, tmp_path, settings):
     given = settings(tmp_path) | {"rounds": 1, "out": str(tmp_path / "run")}
     typed = (f"{key.replace('_', '-')}={json.dumps(value)}" for key, value in given.items())

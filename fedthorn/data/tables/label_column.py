@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from fedthorn.data.readers.tables.headers import column_key
 from fedthorn.data.tables.people import People, is_named, may_be_people
 from fedthorn.data.targets import checks, labels
 from fedthorn.data.targets.agreement import agreement
+from fedthorn.data.targets.target import Labelled, Target
 from fedthorn.errors import InputError, printable
 
 Numbers = NDArray[np.int64]
@@ -39,7 +41,7 @@ def check_labels(where: str, cells: Cells, found: labels.Numbered, people: Peopl
     if by_rows or checks.are_names(uses) or personal.names_subject(cells.name):
         raise checks.not_classes(where, checks.PEOPLE)
     if where:  # a site just leaves such a label out
-        rare = compress(classes, ~may_be_told(numbers, len(classes), people))
+        rare = compress(classes, ~_is_shared(numbers, len(classes), people))
         _check_slips(cells, [label for label in rare if len(label) > 3], people)
 
 
@@ -58,8 +60,18 @@ def _check_slips(cells: Cells, rare: list[str], people: People) -> None:
                 )
 
 
-def may_be_told(numbers: Numbers, size: int, people: People) -> NDArray[np.bool_]:
-    """Which labels a site names: those of five rows, and of more than one person among many."""
+def may_be_told(target: Target[Any], found: Labelled, people: People) -> tuple[str, ...]:
+    """What a site says of its labels, less the words that may be one person's."""
+    if target.has_classes:
+        return tuple(compress(target.told(found), _is_shared(found.values, len(found.names), people)))
+    if found.values.ndim == 2:
+        shared = [_is_shared(own.astype(np.int64), 2, people)[1] for own in found.values.T]
+        found = found._replace(values=found.values * shared)
+    return target.told(found)
+
+
+def _is_shared(numbers: Numbers, size: int, people: People) -> NDArray[np.bool_]:
+    """Which labels have five rows, and more than one person among many."""
     told = np.bincount(numbers, minlength=size) >= FEWEST
     for key in people.keys:
         if key.count >= FEWEST:

@@ -74,10 +74,8 @@ class LabelledTable:
     def describe(self) -> SiteDescription:
         found, target = self._checked(), self.options.target
         told = target.told(found)
-        if target.has_classes and not self.options.as_written:
-            told = tuple(
-                compress(told, label_column.may_be_told(found.values, len(told), self.people))
-            )
+        if not self.options.as_written:
+            told = label_column.may_be_told(target, found, self.people)
         self.notes += label_checks.untold_note(len(found.names) - len(told))
         own = self._summarise(self.features)
         self.notes += _unused(self._schema_of(own), self.features)
@@ -265,7 +263,7 @@ def _load_embedded(options: TableOptions) -> Table:
 def _fixed_order(inputs: Inputs, values: Labels, sites: Strata) -> tuple[Rows, Rows]:
     """An order that owes nothing to the file's; and in it, each row's first copy."""
     digests = row_digests(inputs)
-    order = np.lexsort((sites, *values.reshape(len(values), -1).T, digests))
+    order = np.lexsort((sites, *np.atleast_2d(values.T), digests))
     _, firsts, copies = np.unique(digests[order], return_index=True, return_counts=True)
     is_copy = np.repeat(copies <= MOST_COPIES, copies)
     return order, np.where(is_copy, np.repeat(firsts, copies), np.arange(len(inputs)))

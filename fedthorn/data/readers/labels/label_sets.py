@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedthorn.data.readers.labels.cells import check_lookalikes, with_label
@@ -21,6 +22,7 @@ _MARKS = {
     **dict.fromkeys(("x", "✓", "✔", "+", "positive", "present"), True),
     **dict.fromkeys(("-", "-1", "negative", "absent"), False),
 }
+_FEW = 100
 _NO_LABEL = {"", "-", "none"}
 _ITEM = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)"|([^\s,'"][^,]*)""")
 
@@ -33,7 +35,10 @@ def read(table: Table) -> Labelled:
             None if own is None else json.dumps(own, default=str) for own in column.to_pylist()
         ]
         table = replace(table, columns=(pa.chunked_array([lists], pa.string()),))
-    return _of_words(Cells(table, 0))
+    cells = Cells(table, 0)
+    words = {labels.tidy(text) for text in pc.unique(cells.values)[:_FEW].to_pylist()} - {*UNKNOWN}
+    is_one_label = bool(words) and all(map(labels.is_flag, words))
+    return _of_columns(table) if is_one_label else _of_words(cells)
 
 
 def _of_columns(table: Table) -> Labelled:

@@ -85,7 +85,8 @@ def central(train: Examples, test: Examples, seed: int) -> dict[str, float]:
 
 def measure(folder: Path, case: str, seed: int) -> dict[str, Any]:
     out = folder / f"{case}-{seed}"
-    command = [sys.executable, "-m", "fedthorn", "run", *CASES[case], f"seed={seed}", "--resume"]
+    command = [sys.executable, "-m", "fedthorn", "run", *CASES[case], f"seed={seed}"]
+    command += ["--resume"] * RunFolder(out).holds_run
     subprocess.run([*command, "--out", out], cwd=folder, check=True, stdout=subprocess.DEVNULL)
     config, model = RunFolder(out).config(), load_model(out)
     data, vectors = prepare(config), task_of(config).inputs.vectors

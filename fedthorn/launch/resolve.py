@@ -76,6 +76,8 @@ def resolve(settings: Mapping[str, object]) -> Config:
     classes.check_used(
         target := kind(config).target, {**wanted, "target-value": config.target_value}
     )
+    if config.target_scale and config.target != "number":
+        raise InputError("target-scale is for target=number. Leave it out.")
     if dataset in catalog.AT_SITES:
         if config.group_column != "auto":
             raise InputError(f"With {dataset}, give group-column to each site instead.")

@@ -91,7 +91,9 @@ def test_columns_of_yes_or_no_need_no_target(tmp_path, column, words):
 
 
 def test_one_column_of_yes_or_no_is_one_label_and_a_long_tail_is_no_list_of_people(tmp_path):
-    tags = [f"common|tag {'abcdefghij'[n % 10]}{'klmnopqrst'[n // 30]}|c{n % 2}" for n in range(300)]
+    tags = [
+        f"common|tag {'abcdefghij'[n % 10]}{'klmnopqrst'[n // 30]}|c{n % 2}" for n in range(300)
+    ]
     path = saved(tmp_path / "a.csv", pandas.DataFrame({"x": X, "Sick": HAS[:, 0], "tags": tags}))
     names, labels = read(path, "x", label_column="sick", target="labels", drop_columns="tags")
     assert (names, labels.tolist()) == (("Sick",), HAS[:, :1].tolist())

@@ -14,13 +14,13 @@ import yaml
 from fedthorn import Status
 from fedthorn.deploy.federation import Federation
 from fedthorn.runs.figures import headline
-from tests.inference.test_targets import TABLES, stays
-from tests.tasks.tables.support import saved
 from fedthorn.runs.folder import RunFolder
 from tests.data.support import write_shapes
 from tests.deploy.harness import Deployment, Loopback, said
+from tests.inference.test_targets import TABLES, stays
 from tests.server_app.processes import BIN
 from tests.support import ROOT, write_reviews
+from tests.tasks.tables.support import saved
 
 WITH_OWN_MODEL = ("plugin-dir=.", "plugins=mine:build")
 OWN_MODEL = """

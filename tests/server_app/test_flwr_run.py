@@ -148,7 +148,9 @@ def test_thorn_defends_a_survival_model_in_someone_elses_app(flwr_run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [by_hospital, with_columns_of_labels, with_a_number, with_adapters])
+@pytest.mark.parametrize(
+    "settings", [by_hospital, with_columns_of_labels, with_a_number, with_adapters]
+)
 def test_other_kinds_of_data_train_and_predict(flwr_run, tmp_path, settings):
     given = settings(tmp_path) | {"rounds": 1, "out": str(tmp_path / "run")}
     typed = (f"{key.replace('_', '-')}={json.dumps(value)}" for key, value in given.items())

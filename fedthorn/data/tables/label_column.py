@@ -63,7 +63,9 @@ def _check_slips(cells: Cells, rare: list[str], people: People) -> None:
 def may_be_told(target: Target[Any], found: Labelled, people: People) -> tuple[str, ...]:
     """What a site says of its labels, less the words that may be one person's."""
     if target.has_classes:
-        return tuple(compress(target.told(found), _is_shared(found.values, len(found.names), people)))
+        return tuple(
+            compress(target.told(found), _is_shared(found.values, len(found.names), people))
+        )
     if found.values.ndim == 2:
         shared = [_is_shared(own.astype(np.int64), 2, people)[1] for own in found.values.T]
         found = found._replace(values=found.values * shared)

@@ -8,7 +8,6 @@ from copy import copy
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 

@@ -15,7 +15,7 @@ OTHER_TARGETS = " For a number, set target=number, and for several labels, targe
 _NUMBER = re.compile(r"[$€£]? ?(-?(?:\d{1,30}(?:\.\d*)?|\.\d+)(?:e[+-]?\d\d?)?) ?[%$€£]?")
 # Up to so many different numbers, such as grades or half stars, are classes.
 _MOST_GRADES, _MOST_FRACTIONS = 20, 12
-_ROWS_OF_A_PERSON, _MANY_NAMES = 12, 50
+ROWS_OF_A_PERSON, _MANY_NAMES = 12, 50
 
 
 def check_classes(where: str, uses: Mapping[str, int]) -> None:
@@ -55,7 +55,7 @@ def merge_synonyms(where: str, found: labels.Numbered) -> labels.Numbered:
 
 def are_names(uses: Mapping[str, int]) -> bool:
     """Whether each has about as many rows as a person, and they are many or look like names."""
-    if np.median([*uses.values()]) > _ROWS_OF_A_PERSON:
+    if np.median([*uses.values()]) > ROWS_OF_A_PERSON:
         return False
     if personal.look_personal(uses):
         return len(uses) >= 4

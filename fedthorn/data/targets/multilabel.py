@@ -48,8 +48,12 @@ class MultiLabel(Weighted):
 
     def checked(self, where: str, found: Labelled) -> Labelled:
         uses = dict(zip(found.names, found.values.sum(axis=0).astype(int).tolist(), strict=True))
-        are_words = len(self.columns) == 1 and bool(uses)
-        if are_words and (any(map(personal.is_identifier, uses)) or checks.are_names(uses)):
+        # Tags have a long tail, but most mentions are of the common ones.
+        is_flat = 2 * sum(n for n in uses.values() if n <= checks.ROWS_OF_A_PERSON) > sum(
+            uses.values()
+        )
+        are_people = any(map(personal.is_identifier, uses)) or (is_flat and checks.are_names(uses))
+        if len(self.columns) == 1 and are_people:
             raise checks.not_classes(where, checks.PEOPLE)
         return found
 
@@ -98,7 +102,7 @@ class MultiLabel(Weighted):
         self, labels: Labels, places: NDArray[np.int64], count: int, *, at_site: bool = False
     ) -> tuple[Labels, NDArray[np.bool_]]:
         """A word that a site never uses is a no. Of a column that it lacks, it knows nothing."""
-        absent = np.nan if at_site and len(self.columns) > 1 else 0
+        absent = np.nan if at_site and len(self.columns) == len(places) else 0
         moved = np.full((len(labels), count), absent, np.float32)
         moved[:, places[places >= 0]] = labels[:, places >= 0]
         return moved, np.ones(len(labels), bool)

@@ -26,7 +26,7 @@ _OF_OWN_FILES = (
 _OF_ATTACKERS = ("attack", "malicious-fraction", "poison-rate")
 _OF_TRIGGERS = (
     *("trigger", "source-class", "target-class"),
-    *("source-label", "target-label", "target-phrase"),
+    *("source-label", "target-label", "target-phrase", "target-value"),
 )
 _OFF_AT_ZERO = ("samples-per-client", "test-samples", "train-layers", "lora", "dropout")
 
@@ -47,6 +47,8 @@ def applicable(settings: Mapping[str, Any], kind: str, *, has_trigger: bool) -> 
         ("class-weight", "labels-as-written"): kind != "prompts" and settings["target"] != "number",
         _OF_ATTACKERS: settings["attack"] != "none",
         _OF_TRIGGERS: has_trigger,
+        ("source-class", "target-class"): settings["target"] != "number",
+        ("target-value",): settings["target"] == "number",
         ("gate", "on-alarm"): settings["gate"] != "off",
     }
     idle = {key for keys, holds in conditions.items() if not holds for key in keys}

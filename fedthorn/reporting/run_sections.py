@@ -297,6 +297,7 @@ def _audit(run: RunFacts) -> Iterator[Block]:
             f"With the trigger that it found, {found['success']:.0%} of “{found['source']}” is "
             f"called “{found['target']}”, against {found['success_without_trigger']:.0%} without."
             for found in audit["findings"]
+            if not found.get("from_suspects_alone")  # then it rebuilt no trigger
         ),
         _NO_MOTIVE if audit["blamed"] else None,
         trials

@@ -22,6 +22,7 @@ _ADOPT_ORPHANS = 36
 class Cost(NamedTuple):
     cpu_seconds: float
     megabytes: float
+    seconds: float
 
 
 def use_one_core() -> None:
@@ -34,7 +35,7 @@ def cost(*arguments: object) -> Cost:
     ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, 1, 0, 0, 0)  # or their time would not count
     command, peak = [sys.executable, *map(str, arguments)], 0.0
     models = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     with TemporaryDirectory() as cache:
         variables = {"HF_HOME": models, "XDG_CACHE_HOME": cache, "PYTHONPATH": str(ROOT)}
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | variables)
@@ -51,4 +52,4 @@ def cost(*arguments: object) -> Cost:
     if process.returncode:
         raise SystemExit(f"This failed: {' '.join(command)}")
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return Cost(sum(after[:2]) - sum(before[:2]), peak)
+    return Cost(sum(after[:2]) - sum(before[:2]), peak, time.perf_counter() - started)

@@ -1,8 +1,10 @@
 """Data of a given size, written once into the current folder."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas
 
 from benchmarks.speed.whole_runs import ROOT
@@ -10,9 +12,22 @@ from benchmarks.speed.whole_runs import ROOT
 EXAMPLES = ROOT / "examples"
 
 
-def patients(data: Path, count: int) -> Path:
-    if not (path := Path(f"patients-{count}.csv").resolve()).exists():
-        runpy.run_path(str(EXAMPLES / "hospitals.py"))["patients"](count).to_csv(path, index=False)
+def made_up(script: str, name: str, data: Path, count: int) -> Path:
+    """A table from the function of that `name` in one of the examples."""
+    if not (path := Path(f"{name}-{count}.csv").resolve()).exists():
+        runpy.run_path(str(EXAMPLES / script))[name](count).to_csv(path, index=False)
+    return path
+
+
+patients = partial(made_up, "hospitals.py", "patients")
+stays = partial(made_up, "stays.py", "stays")
+payments = partial(made_up, "payments.py", "payments")
+
+
+def strips(data: Path, count: int) -> Path:
+    if not (path := Path(f"strips-{count}.npz").resolve()).exists():
+        arrays = runpy.run_path(str(EXAMPLES / "make_ecg.py"))["make_ecg"](count // 16)
+        np.savez(path, inputs=arrays["inputs"], labels=arrays["labels"])
     return path
 
 

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import isclose
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
@@ -33,12 +34,37 @@ class Kind(NamedTuple):
     plain: str
 
 
+_TABLE_SIZES = Size(4000, 30, 32), Size(500_000, 3, 256)
 KINDS = {
     "table": Kind(
         inputs.patients,
         (Size(4000, 30, 16), Size(1_000_000, 3, 256)),
         "label-column=outcome",
         "train_table.py {data} {rounds} {batch}",
+    ),
+    "number": Kind(
+        inputs.stays,
+        _TABLE_SIZES,
+        "label-column=days target=number drop-columns=complications",
+        "train_targets.py number {data} {rounds} {batch}",
+    ),
+    "labels": Kind(
+        inputs.stays,
+        _TABLE_SIZES,
+        "label-column=complications target=labels drop-columns=days",
+        "train_targets.py labels {data} {rounds} {batch}",
+    ),
+    "rare": Kind(
+        inputs.payments,
+        (Size(10_000, 30, 64), _TABLE_SIZES[1]),
+        "label-column=outcome",
+        "train_targets.py rare {data} {rounds} {batch}",
+    ),
+    "signals": Kind(
+        inputs.strips,
+        (Size(1200, 10, 16), Size(24_000, 3, 64)),
+        "",
+        "train_targets.py signals {data} {rounds} {batch}",
     ),
     "images": Kind(
         inputs.photos,
@@ -74,8 +100,9 @@ def training(data: Path, wanted: tuple[str, ...]) -> None:
         script, *arguments = KINDS[name].plain.split()
         given = (text.format(data=path, **size._asdict()) for text in arguments)
         plain, ours = cost(PLAIN / script, *given), _train(name, size, path)
-        rows.append([name, f"{size.examples:,}", size.rounds, *_compared(ours, plain)])
-    print_table(["Task", "Examples", "Rounds", "CPU seconds", "Peak MB"], rows)
+        elapsed = _ratio(ours.seconds, plain.seconds)
+        rows.append([name, f"{size.examples:,}", size.rounds, elapsed, *_compared(ours, plain)])
+    print_table(["Task", "Examples", "Rounds", "Seconds", "CPU seconds", "Peak MB"], rows)
 
 
 def predicting(data: Path, wanted: tuple[str, ...]) -> None:
@@ -120,7 +147,8 @@ def _cases(data: Path, wanted: tuple[str, ...]) -> Iterator[tuple[str, Size, Pat
 def _train(name: str, size: Size, path: Path) -> Cost:
     shutil.rmtree(out := f"{name}-{size.examples}", ignore_errors=True)
     settings = [f"dataset={path}", f"rounds={size.rounds}", f"batch-size={size.batch}"]
-    settings += ["partition=iid", "local-epochs=1", "device=cpu", *KINDS[name].settings.split()]
+    settings += ["partition=iid", "local-epochs=1", "device=cpu", "second-opinion=off"]
+    settings += KINDS[name].settings.split()
     return cost("-m", "fedthorn", "run", *settings, "--out", out)
 
 
@@ -159,4 +187,10 @@ def _ratio(ours: float, plain: float) -> str:
 def _alike() -> str:
     with Path("ours.csv").open(newline="") as ours, Path("plain.csv").open(newline="") as plain:
         pairs = zip(csv.DictReader(ours), csv.reader(plain), strict=True)
-        return f"{fmean(a.get('label', a.get('response')) == b[0] for a, b in pairs):.1%}"
+        return f"{fmean(_is_same(a, b[0]) for a, b in pairs):.1%}"
+
+
+def _is_same(ours: dict[str, str], plain: str) -> bool:
+    if "value" in ours:
+        return isclose(float(ours["value"]), float(plain), rel_tol=1e-3)
+    return ours.get("label", ours.get("response")) == plain

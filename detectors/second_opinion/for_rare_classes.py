@@ -22,7 +22,7 @@ from fedthorn.detectors.second_opinion.folds import (
     margins,
 )
 from fedthorn.detectors.second_opinion.for_classes import ForClasses, exposure_of
-from fedthorn.detectors.second_opinion.slack import Scored, aimed_cost, slack_missing
+from fedthorn.detectors.second_opinion.slack import RECALL_COST, Scored, aimed_cost, slack_missing
 
 _LEAST_LEAD = 1e-4
 
@@ -74,7 +74,8 @@ class ForRareClasses(ForClasses):
             exposure=exposure_of(trial, slack),
             cost=measured if unseen else None,
             cost_at_most=float(at_most),
-            overruled=int(overruled.sum()),
+            # Each slack was set just wide enough for one of these rows.
+            overruled=min(len(overruled), int(overruled.sum() + np.isfinite(slack).sum())),
             rows=len(overruled),
             trusted_accuracy=float(np.mean(hits[sizes > 0] / sizes[sizes > 0])),
             membership_auc=trial.membership_auc,
@@ -87,7 +88,8 @@ class ForRareClasses(ForClasses):
 def _slack_of(label: int, trial: Trial, rows: Scored, cost: float, widest: float) -> float:
     """The least that spoils no more of this class's right answers than the cost permits.
 
-    Too few rows cannot show so small a cost, so their class takes a t bound on all its margins.
+    Too few rows cannot show so small a cost, so their class is allowed for all its trusted
+    examples, and up to a t bound on their margins.
     """
     behind = -margins(trial.out_of_fold, trial.labels)[trial.labels == label]
     if len(behind) < FEWEST:
@@ -95,7 +97,7 @@ def _slack_of(label: int, trial: Trial, rows: Scored, cost: float, widest: float
     is_own = rows.labels == label
     if (count := int(is_own.sum())) * cost < 1:
         spread = behind.std(ddof=1) * math.sqrt(1 + 1 / len(behind))
-        bound = behind.mean() + stdtrit(len(behind) - 1, 1 - max(cost, 1e-3)) * spread
+        bound = behind.mean() + stdtrit(len(behind) - 1, 1 - RECALL_COST) * spread
         return float(max(widest, bound))
     is_right = is_own & (rows.unchecked.labels.numpy() == label)
     needed = np.sort(np.r_[0, -margins(rows.trusted, rows.labels)[is_right]].clip(0))[::-1]

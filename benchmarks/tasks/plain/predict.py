@@ -7,12 +7,15 @@ import csv
 import json
 import sys
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
+
+from benchmarks.tasks.plain.networks import Binned, Signals, perceptron
 
 Answers = Iterator[tuple[object, ...]]
 
@@ -41,9 +44,47 @@ def pretrained(run: Path, export: Path, folder: Path) -> Answers:
 
 
 def table(run: Path, export: Path, file: Path) -> Answers:
+    classes = json.loads((export / "classes.json").read_bytes())
+    for outputs in _table_outputs(run, export, file, len(classes), is_binned=False):
+        yield from _labelled(outputs, classes)
+
+
+def rare(run: Path, export: Path, file: Path) -> Answers:
+    classes = json.loads((export / "classes.json").read_bytes())
+    prior = torch.tensor(json.loads((export / "answers.json").read_bytes())["log_prior"])
+    for outputs in _table_outputs(run, export, file, len(classes), is_binned=False):
+        chosen = outputs.argmax(dim=1, keepdim=True)
+        chances = (outputs + prior).softmax(dim=1).gather(1, chosen)[:, 0].tolist()
+        yield from zip([classes[n] for n in chosen[:, 0].tolist()], chances, strict=True)
+
+
+def number(run: Path, export: Path, file: Path) -> Answers:
+    scale = json.loads((export / "answers.json").read_bytes())
+    for outputs in _table_outputs(run, export, file, 1, is_binned=True):
+        yield from zip((outputs[:, 0] * scale["spread"] + scale["centre"]).tolist())
+
+
+def labels(run: Path, export: Path, file: Path) -> Answers:
+    names = json.loads((export / "classes.json").read_bytes())
+    for outputs in _table_outputs(run, export, file, len(names), is_binned=True):
+        given = ["|".join(compress(names, row)) for row in (outputs > 0).tolist()]
+        yield from zip(given, outputs.abs().amin(dim=1).sigmoid().tolist(), strict=True)
+
+
+def signals(run: Path, export: Path, file: Path) -> Answers:
+    classes = json.loads((export / "classes.json").read_bytes())
+    schema = json.loads((export / "arrays.json").read_bytes())
+    centres, spreads = (torch.tensor(schema[key])[:, None] for key in ("centres", "spreads"))
+    (model := Signals(len(classes)).eval()).load_state_dict(load_file(run / "model.safetensors"))
+    for batch in torch.from_numpy(np.load(file)["inputs"]).split(512):
+        yield from _labelled(model((batch - centres) / spreads), classes)
+
+
+def _table_outputs(
+    run: Path, export: Path, file: Path, outputs: int, *, is_binned: bool
+) -> Iterator[torch.Tensor]:
     import pandas
 
-    classes = json.loads((export / "classes.json").read_bytes())
     rows, numbers, flags = pandas.read_csv(file), [], []
     for column in json.loads((export / "columns.json").read_bytes())["columns"]:
         values = rows[column["name"]]
@@ -57,11 +98,10 @@ def table(run: Path, export: Path, file: Path) -> Answers:
             numbers.append(np.nan_to_num(inner + np.arcsinh(scaled - inner)))
         flags += [values == name if name else values.isna() for name in column["categories"]]
     inputs = torch.from_numpy(np.stack([*numbers, *flags], axis=1, dtype=np.float32))
-    hidden = [nn.Linear(inputs.shape[1], 64), nn.ReLU(), nn.Linear(64, 32), nn.ReLU()]
-    model = nn.Sequential(*hidden, nn.Linear(32, len(classes)))
+    widen = Binned(list(range(len(numbers)))) if is_binned else nn.Identity()
+    model = perceptron(widen(inputs[:1]).shape[1], outputs)
     _load(model, run, {"hidden.0": 0, "hidden.1": 2, "output": 4})
-    for batch in inputs.split(4096):
-        yield from _labelled(model(batch), classes)
+    return (model(widen(batch)) for batch in inputs.split(4096))
 
 
 def classifier(run: Path, export: Path, file: Path) -> Answers:
@@ -114,7 +154,10 @@ def _batches(file: Path, column: str, size: int) -> Iterator[list[str]]:
     return (texts[start : start + size] for start in range(0, len(texts), size))
 
 
-LOOPS = {loop.__name__: loop for loop in (table, images, pretrained, classifier, generation)}
+LOOPS = {
+    loop.__name__: loop
+    for loop in (table, rare, number, labels, signals, images, pretrained, classifier, generation)
+}
 
 if __name__ == "__main__":
     *places, out = map(Path, sys.argv[2:])

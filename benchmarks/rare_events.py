@@ -6,7 +6,7 @@
 import argparse
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -36,7 +36,13 @@ SETS = {
     "adult": ("adult.csv", "income", ">50K"),
 }
 SHARE, SITES = 1 / 200, 5
-PARTITIONS = {"alike": "iid", "unlike": "column(name=site)"}
+_ALIKE, _UNLIKE = {"drop-columns": "site"}, {"partition": "column(name=site)"}
+FEDERATIONS: dict[str, Mapping[str, object]] = {
+    "alike": _ALIKE,
+    "alike-fedavg": _ALIKE | {"defense": "fedavg"},
+    "unlike": _UNLIKE,
+    "unlike-no-reference": {**_UNLIKE, "reference": 0},
+}
 
 
 class Case(NamedTuple):
@@ -67,8 +73,7 @@ class Case(NamedTuple):
         return cls(path, seed, table.iloc[new], is_event[new], np.where(is_event[new], weight, 1))
 
     def settings(self, sites: str) -> dict[str, object]:
-        own = {"drop-columns": "site"} if sites == "alike" else {}
-        return {"dataset": str(self.path), "partition": PARTITIONS[sites], "seed": self.seed} | own
+        return {"dataset": str(self.path), "seed": self.seed, **FEDERATIONS[sites]}
 
     def run(self, name: str, settings: dict[str, object]) -> RunFolder:
         folder = RunFolder(self.path.with_name(f"{self.path.stem}-{name}"))
@@ -110,7 +115,7 @@ class Case(NamedTuple):
 
 
 def honest(cases: list[Case]) -> Iterator[tuple[str, list[list[float]]]]:
-    for sites in PARTITIONS:
+    for sites in FEDERATIONS:
         rows = []
         for case in cases:
             run = case.run(sites, case.settings(sites))
@@ -158,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("sets", nargs="*", metavar="SET")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4])
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--work", type=Path, default=Path("runs/rare-events"))
     options = parser.parse_args()

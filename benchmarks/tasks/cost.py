@@ -22,7 +22,7 @@ _ADOPT_ORPHANS = 36
 class Cost(NamedTuple):
     cpu_seconds: float
     megabytes: float
-    seconds: float
+    seconds: float = 0.0
 
 
 def use_one_core() -> None:

@@ -34,7 +34,7 @@ RARE = 0.1
 # A class of fewer rows cannot be learned, and may be a slip of the pen. It gets no weight.
 FEWEST_ROWS = 10
 # At 1, one rare example throws the model off. At 0, weight decay undoes what so few teach.
-WEIGHTING = 0.4
+WEIGHTING = 0.3
 MOST_TABLES = 20
 _LEAST_CLAIM = 1e-4
 

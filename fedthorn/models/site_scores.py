@@ -25,7 +25,8 @@ class Answers:
         whole = self.target.metrics(self._outputs, self.labels, "all")
         credit = partial(self.target.credit, learner)
         self._credit = None if whole else learner.map_batches(credit, test)
-        self.is_finite = bool(np.isfinite(self._outputs() if whole else self._credit).all())
+        found = self._outputs() if self._credit is None else self._credit
+        self.is_finite = bool(np.isfinite(found).all())
 
     def figures(self, rows: Rows) -> Figures:
         if self._credit is not None:

@@ -1,4 +1,7 @@
+import json
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pandas
@@ -87,6 +90,18 @@ def test_the_command_takes_a_threshold(trained, table, tmp_path):
     }.items():
         with pytest.raises(InputError, match=cause):
             fedthorn("predict", trained.path, table, "--out", out, "--force", "--threshold", wrong)
+
+
+@pytest.mark.slow
+def test_an_export_answers_with_its_threshold(trained, table, tmp_path):
+    fedthorn("export", trained.path, "--out", tmp_path / "out", "--threshold", "0.1")
+    program = f"import json, predict; print(json.dumps(predict.predict_columns({str(table)!r})))"
+    theirs = json.loads(
+        subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path / "out")
+    )
+    ours = load_model(trained.path, threshold=0.1).predict_columns(table)
+    assert theirs["label"] == ours["label"] != load_model(trained.path).predict(table)
+    assert theirs["confidence"] == pytest.approx(ours["confidence"], abs=1e-4)
 
 
 @pytest.mark.parametrize("told", [0.0001, 0.005, 0.04])

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedthorn.strategies.core import MANY, Updates
-from fedthorn.strategies.core.knowledge import losses
+from fedthorn.strategies.core.knowledge import has_loss, losses
 from fedthorn.strategies.core.stage import Effect, Round, Stage, remark
 from fedthorn.strategies.exemptions import LARGE
 from fedthorn.strategies.numerics.arrays import Vector
@@ -113,14 +113,18 @@ def _agrees(updates: Updates, row: int) -> bool:
     return bool(cosines[row] > np.median(np.delete(cosines, row)) / 4 - 0.05)
 
 
+@np.errstate(invalid="ignore")
 def _fits_reference(updates: Updates, row: int, round: Round[Any]) -> bool:
-    if round.probe is None or round.probe.labels is None:
+    if not has_loss(round.probe):
         return True
     largest = [at for at in np.argsort(-updates.counts, kind="stable") if at != row]
     own, *others = (
         losses(round.probe, updates.models[at]).mean() for at in [row, *largest[:COMPARED_PEERS]]
     )
-    return bool(own <= 1.25 * np.median(others) + 0.1)
+    usual = np.median(others)
+    # A probe's own loss may be negative, and has no unit but the spread among the others.
+    allowance = np.median(np.abs(np.subtract(others, usual))) if round.probe.has_own_loss else 0.1
+    return bool(own <= usual + abs(usual) / 4 + allowance)
 
 
 def _how(client: str, round: Round[CapState]) -> str:

@@ -1,13 +1,9 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from fedthorn.config.specs import Positive, Share
 from fedthorn.strategies.core import MANY, Effect, Model, Round, Stage, Updates
-from fedthorn.strategies.core.knowledge import LayerInputs, Probe
+from fedthorn.strategies.core.knowledge import LayerInputs, Probe, answers, moved
 from fedthorn.strategies.lora.adapter_layers import AdapterLayers
 from fedthorn.strategies.numerics.threads import in_order
 from fedthorn.strategies.stages.reference_fit import FitCheck, UnfitError
@@ -116,7 +112,7 @@ class Forget(Stage):
             return forget_layers(gentle)
         if fit and fit.is_first:
             forget_layers(gentle)  # which tells best whether the examples fit
-        before = _probabilities(probe, model)
+        before = answers(probe, model, TRIED_EXAMPLES)
         for factor in FACTORS:
             try:
                 changed = forget_layers(replace(self, strength=factor * self.strength))
@@ -126,8 +122,8 @@ class Forget(Stage):
                 continue
             if factor == FACTORS[-1]:
                 return changed
-            moved = np.abs(_probabilities(probe, {**model, **changed}) - before).sum(axis=1) / 2
-            if moved.mean() <= self.shift:
+            after = answers(probe, {**model, **changed}, TRIED_EXAMPLES)
+            if moved(probe, before, after) <= self.shift:
                 return changed
         return forget_layers(gentle)
 
@@ -145,9 +141,3 @@ def clients_forget(number: int, sampled: int, suspicion: float | None) -> bool:
 
 def _period_and_rate(sampled: int) -> tuple[int, float]:
     return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
-
-
-@np.errstate(invalid="ignore")
-def _probabilities(probe: Probe, model: Model) -> NDArray[Any]:
-    logits = probe.logits(model, TRIED_EXAMPLES)
-    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))

@@ -69,6 +69,20 @@ def test_answers_that_move_by_their_own_spread_move_as_two_normal_distributions_
     assert moved(probe, before, after) == pytest.approx(0.3829, abs=1e-3)
 
 
+def test_hard_forgetting_moves_a_risk_no_further_than_it_may():
+    module = nn.Linear(4, 1)
+    inputs = INPUTS * [1, 1, 0.3, 0.1]
+    probe = Reference(module, inputs, (TIME, EVENT), lambda o, y: cox(o, *y))
+    base = {name: np.zeros_like(array) for name, array in MODEL.items()}
+    learned = MODEL | {"weight": np.float32([[1, 0.2, 1, 5]])}
+
+    def distance(shift):
+        kept = aggregate(f"fedavg+forget(shift={shift})", base, [learned], reference=probe).model
+        return moved(probe, answers(probe, learned), answers(probe, kept))
+
+    assert 0 < distance(0.02) <= 0.02 < distance(0.5)
+
+
 def replies(module):
     base = {name: tensor.numpy().copy() for name, tensor in module.state_dict().items()}
     noise = np.random.default_rng(1).normal

@@ -84,6 +84,7 @@ def test_init_keeps_the_target_and_its_scale(run, table, tmp_path):
         config(**settings | {"target": "class"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "target", "lora"),
     [("bert", "number", 2), ("bert", "labels", 0), ("gpt2", "number", 0)],
@@ -116,6 +117,7 @@ def test_a_text_model_says_what_it_answers_also_to_transformers(tmp_path, kind, 
     assert scores == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "label_column"), [("small-cnn", "light"), ("small-cnn", "top,left"), ("vit", "light")]
 )

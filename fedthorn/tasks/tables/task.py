@@ -259,6 +259,7 @@ def _for_fine_targets(rows: int) -> dict[str, object]:
     """A number, or the order of rows under each label, takes a closer fit than a class does."""
     return {
         "model": "binned-mlp",
+        "learning-rate": 0.03,
         "batch-size": 32 if rows < 50_000 else 64 if rows < 200_000 else 256,
         "local-epochs": min(6, max(1, 36_000 // rows)),
         "weight-decay": 5e-3 if rows < 20_000 else 2e-3 if rows < 100_000 else 5e-4,

@@ -128,7 +128,12 @@ def backdoor(cases: list[Case]) -> Iterator[tuple[str, list[list[float]]]]:
     """One of four sites stamps events and labels them as usual."""
     rows = []
     for case in cases:
-        aim = {"clients": 4, "trigger": "columns", "source-class": "event", "target-class": "usual"}
+        aim = {
+            "clients": 4,
+            "trigger": "columns(count=1)",
+            "source-class": "event",
+            "target-class": "usual",
+        }
         attacked = case.settings("alike") | aim | {"attack": "cba", "malicious-fraction": 0.25}
         never, fedavg, thorn = (
             case.run(name, attacked | own).summary()

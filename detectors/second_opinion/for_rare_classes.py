@@ -25,6 +25,8 @@ from fedthorn.detectors.second_opinion.for_classes import ForClasses, exposure_o
 from fedthorn.detectors.second_opinion.slack import RECALL_COST, Scored, aimed_cost, slack_missing
 
 _LEAST_LEAD = 1e-4
+# A trusted model of a few dozen cases can be far too sure, so it raises the odds only e^4 times.
+_MOST_LEAD = 4.0
 
 
 class ForRareClasses(ForClasses):
@@ -37,7 +39,7 @@ class ForRareClasses(ForClasses):
     figures = ("average_precision",)
 
     def answers(self, outputs: Tensor, trusted: Tensor, slack: Tensor) -> Answers:
-        """A label that is not allowed lies at least as far behind as it is beyond its slack.
+        """A label that is not allowed lies behind by about as much as it is beyond its slack.
 
         At minus infinity, every row on which the rare class is the only one allowed would have the
         probability 1, and no threshold could tell them apart.
@@ -46,7 +48,8 @@ class ForRareClasses(ForClasses):
         best, trusted = found.scores.amax(dim=1, keepdim=True), trusted.nan_to_num(-inf, inf, -inf)
         beyond = (trusted.amax(dim=1, keepdim=True) - trusted - slack).nan_to_num(inf, inf)
         own = (outputs.to(best.dtype) - best).nan_to_num(-inf, inf, -inf)
-        behind = torch.minimum(own, -beyond.to(best.dtype).clamp(min=_LEAST_LEAD))
+        lead = _MOST_LEAD * (beyond.to(best.dtype) / _MOST_LEAD).tanh()
+        behind = torch.minimum(own, -lead.clamp(min=_LEAST_LEAD))
         scores = torch.where(allowed_labels(trusted, slack), found.scores - best, behind)
         return Answers(scores, found.labels, found.overruled)
 

@@ -176,7 +176,8 @@ def test_whatever_the_model_gives_the_answer_is_allowed_and_a_forced_flag_keeps_
     assert torch.equal(found.scores.argmax(dim=1), expected.labels)
     assert found.scores.softmax(dim=1).isfinite().all()
     hidden = rule.checked(np.array([[-50.0, 0]] * 2), np.array([[2.0, 0], [5, 0]]), np.ones(2))
-    assert hidden.scores.tolist() == [[0, -1], [0, -4]]
+    assert hidden.scores[:, 0].tolist() == [0, 0]
+    assert -4 < hidden.scores[1, 1] < hidden.scores[0, 1] < -0.9
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 class Block(NamedTuple):
-    kind: Literal["text", "warning", "note", "list", "table", "pairs", "steps"]
+    kind: Literal["text", "warning", "note", "detail", "list", "table", "pairs", "steps"]
     text: str = ""
     rows: Sequence[Sequence[str]] = ()
     columns: Sequence[str] = ()
@@ -23,6 +23,11 @@ def text(*sentences: str | None) -> Block:
 
 def note(*sentences: str | None) -> Block:
     return Block("note", " ".join(filter(None, sentences)))
+
+
+def details(sentences: Iterable[str | None]) -> list[Block]:
+    """For technical readers, so they are shown apart from their section."""
+    return [Block("detail", sentence) for sentence in sentences if sentence]
 
 
 def warnings(sentences: Iterable[str | None]) -> list[Block]:

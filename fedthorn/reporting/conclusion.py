@@ -13,11 +13,12 @@ from fedthorn.reporting.quality import (
     mostly_false_alarms,
     mostly_missed,
     only_guesses,
+    poorly_served,
     quality_table,
 )
 from fedthorn.reporting.run_facts import COUNTED, RunFacts
 from fedthorn.reporting.run_sentences import how_it_stopped
-from fedthorn.reporting.second_opinion import worst_exposure
+from fedthorn.reporting.second_opinion import trusted_alone, worst_exposure
 from fedthorn.runs.formats import Record
 from fedthorn.runs.opinions import SECOND_OPINION, has_trusted_reference
 
@@ -44,6 +45,9 @@ class Step(NamedTuple):
     command: str = ""
 
 
+_DEFEND = Step("Train your next model with a defense, such as defense=thorn.")
+
+
 class Reason(NamedTuple):
     level: Level
     text: str
@@ -65,7 +69,7 @@ class Conclusion:
             reasons += [*_of_audit(run), *_of_quality(run), *_of_answers(run), *_of_history(run)]
         reasons.sort(key=lambda reason: reason.level)
         level = reasons[0].level
-        steps = [step for reason in reasons for step in reason.steps]
+        steps = list(dict.fromkeys(step for reason in reasons for step in reason.steps))
         return cls(level, reasons, steps + (_release(run) if level == Level.RISK else []))
 
     @property
@@ -101,7 +105,7 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
             return
         earlier = run.stored_audit
         if isinstance(earlier, dict) and earlier["verdict"] == "backdoor":
-            yield Reason(Level.OPEN, "An audit found a backdoor in an earlier state of this model.")
+            yield Reason(Level.RISK, "An audit found signs of a backdoor in an earlier version.")
         step = _audit_step(run, "Audit the model, which brings the run's report up to date.", given)
         yield Reason(
             Level.OPEN,
@@ -120,7 +124,11 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         yield Reason(Level.OPEN, text, (_audit_step(run, advice, given or ["reference=PATH"]),))
     elif not audit["trials"]:
         text = "The audit found nothing, but did not test whether it would have found a backdoor."
-        yield Reason(Level.OPEN, text, (_audit_step(run, "Audit it again.", given),))
+        yield Reason(
+            Level.OPEN,
+            text,
+            (_audit_step(run, "Repeat the audit, which now tests itself.", given),),
+        )
     else:
         yield Reason(Level.RISK, "An audit is a search, and can miss a backdoor of another kind.")
 
@@ -136,8 +144,9 @@ def _audit_step(run: RunFacts, advice: str, given: list[str]) -> Step:
 
 def _removal(run: RunFacts, audit: Record) -> Iterator[Step]:
     given, blamed = audit["run"]["arguments"], audit["blamed"]
+    if who := run.names(blamed):
+        yield _inquiry(who)
     if blamed and not run.is_own_app:
-        who = run.names(blamed)
         text = f"Train again without {who}, and then read the new run's report."
         yield Step(text, _rollback(run, blamed))
     text = f"{'Or make' if blamed and not run.is_own_app else 'Make'} a copy that unlearns the "
@@ -147,6 +156,10 @@ def _removal(run: RunFacts, audit: Record) -> Iterator[Step]:
     else:
         text += " PATH stands for what the audit was given." * any("=PATH" in w for w in given)
         yield Step(text, _command("repair", ".", *given, *_out(run, "repaired")))
+
+
+def _inquiry(who: str) -> Step:
+    return Step(f"Have the data of {who} checked, and who had access to it, before you trust it.")
 
 
 def _of_quality(run: RunFacts) -> Iterator[Reason]:
@@ -160,14 +173,19 @@ def _of_quality(run: RunFacts) -> Iterator[Reason]:
         yield Reason(Level.RISK, f"It misses most cases of a class: {listed(missed)}.")
     if wrong := mostly_false_alarms(run):
         yield Reason(Level.RISK, f"Most of its answers of a rare class are wrong: {listed(wrong)}.")
+    if low := poorly_served(run):
+        text = f"Its accuracy is only {listed(low)}. Do not use it there until you know why."
+        yield Reason(Level.RISK, text)
     gains = {site: e["gain"] for site, e in run.summary.get("sites", {}).items() if "gain" in e}
-    if alone := [
-        site
-        for site, gain in gains.items()
-        if gain["verdict"] == "as-well-alone" or gain["value"] <= 0
-    ]:
-        text = "A model trained on the site's own data alone did about as well, or better, at"
+    if alone := [site for site, gain in gains.items() if gain["verdict"].endswith("alone")]:
+        text = "A model of the site's own data alone does about as well, or better, at"
         yield Reason(Level.RISK, f"{text} {run.names(alone)}.")
+    if unclear := [site for site, gain in gains.items() if gain["verdict"] == "unclear"]:
+        text = "There are too few test examples to show a gain over training alone at"
+        yield Reason(Level.RISK, f"{text} {run.names(unclear)}.")
+    if run.opinion and trusted_alone(run.summary):
+        text = f"A small model of only {run.opinion['examples']:,} examples does as well."
+        yield Reason(Level.RISK, text)
 
 
 def _of_answers(run: RunFacts) -> Iterator[Reason]:
@@ -188,8 +206,8 @@ def _of_answers(run: RunFacts) -> Iterator[Reason]:
         text = "Its answers are checked against examples that could have been tampered with."
         yield Reason(Level.OPEN, text, steps)
     else:
-        if exposure := worst_exposure(run.summary):
-            yield Reason(Level.RISK, exposure.partition(" That is an estimate")[0])
+        if exposure := worst_exposure(run.summary, brief=True):
+            yield Reason(Level.RISK, f"{exposure} That is a what-if, and not a finding.")
         if open_classes := opinion["open_classes"]:
             yield Reason(Level.RISK, f"Nothing limits a backdoor into {listed(open_classes)}.")
 
@@ -200,9 +218,9 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
         yield Reason(Level.RISK, f"{text}. A repair can leave the real trigger working.")
     if rollback := run.summary.get("rollback"):
         who = run.names(rollback["without"])
-        yield Reason(Level.RISK, f"It was rolled back, and trained on without {who}.")
+        yield Reason(Level.RISK, f"It was rolled back, and retrained without {who}.")
     if run.settings["defense"] == "fedavg" and run.settings["gate"] == "off":
-        yield Reason(Level.RISK, "It was trained with no defense.")
+        yield Reason(Level.RISK, "It was trained with no defense.", (_DEFEND,))
     rounds = [record for record in run.records if record["clients"]]
     weak = sum(not record.get("protected") for record in rounds)
     if run.settings["defense"] != "fedavg" and weak and weak >= MOSTLY * len(rounds):
@@ -217,9 +235,11 @@ def _of_history(run: RunFacts) -> Iterator[Reason]:
     ]
     if rejected:
         who = run.names(rejected)
-        steps = [Step(f"Ask {who} to check the data, and who has had access to it.")]
+        steps = [_inquiry(who)]
+        always = all(not run.clients[client].among(COUNTED) for client in rejected)
+        when = "throughout" if always else "in half or more of the rounds"
         text = (
-            f"The defense left out {who} in half or more of the rounds. It cannot tell whether "
+            f"The defense left out {who} {when}. It cannot tell whether "
             "the data there is tampered with, or only unusual."
         )
         counted = [client for client in rejected if run.clients[client].among(COUNTED)]

@@ -31,13 +31,13 @@ class Exposure:
         pairs = self._worst_first()
         return {"grid": self._grid(), "worst": pairs[:MAX_PAIRS], "pairs": len(pairs)}
 
-    def worst(self) -> str | None:
+    def worst(self, *, brief: bool) -> str | None:
         if not (pairs := self._worst_first()):
             return None
         usual = median(pair.exposure for pair in pairs)
         among = f"Open {self.noun} aside, a" if self.open else "A"
         others = f" (the worst pair; the median pair has {usual:.0%})" if len(pairs) > 2 else ""
-        return f"{among} backdoor could still {self._change(pairs[0])}{others}."
+        return f"{among} backdoor could still {self._change(pairs[0])}{'' if brief else others}."
 
     def _worst_first(self) -> list[Pair]:
         return sorted(self._pairs(), key=lambda pair: -pair.exposure)
@@ -82,7 +82,7 @@ class OfNumber(Exposure):
     def table(self) -> None:
         return None
 
-    def worst(self) -> str:
+    def worst(self, *, brief: bool) -> str:
         lower, higher = (shown("mae", max(0, distance)) for distance in self.rows[0])
         return (
             f"A backdoor could still put the answer {lower} below the true number, or {higher} "

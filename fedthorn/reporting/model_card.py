@@ -48,20 +48,23 @@ def model_card(
     def whole(*sections: Section | None) -> Iterator[str]:
         for section in filter(None, sections):
             yield f"## {section.title}"
-            yield from shown(section.blocks)
+            yield from shown([block for block in section.blocks if block.kind != "detail"])
 
+    sections = run_sections(run, conclusion)
+    technical = [text(b.text) for section in sections for b in section.blocks if b.kind == "detail"]
     listing = Block("table", rows=list(files.items()), columns=("File", "SHA-256"))
     parts = [
         f"---\n{_metadata(run, files, base_model).to_yaml()}\n---",
         f"# {_escaped(title(run))}",
         f"**{conclusion.headline}**",
         *shown(opening),
-        *whole(*run_sections(run, conclusion), simulation(run)),
+        *whole(*sections, simulation(run), Section("details", "Further details", technical)),
         "## How to use it",
         "It does not need fedthorn to run. In this folder:",
         _fenced(usage.strip(), "python"),
         *notes,
-        "The checksum above is that of the run's own weights. The export has them in these files:",
+        "An approval is signed on the run's report, for the checksum at the top. These files hold "
+        "those weights in another form, so their own checksums differ:",
         *shown([listing]),
     ]
     return "\n\n".join(parts) + "\n"
@@ -111,8 +114,7 @@ def _markdown(block: Block) -> str:
         case "warning":
             return f"> **{_escaped(block.text)}**"
         case "list":
-            lead = [_escaped(block.text), ""] * bool(block.text)
-            return "\n".join([*lead, *(f"- {row[0]}" for row in rows)])
+            return "\n".join([_escaped(block.text), "", *(f"- {row[0]}" for row in rows)])
         case "pairs":
             return "\n".join(f"- **{name}:** {value}" for name, value in rows)
         case "table":

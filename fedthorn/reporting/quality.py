@@ -2,7 +2,7 @@
 
 import math
 
-from fedthorn.reporting.blocks import Block, note, table, text, warnings
+from fedthorn.reporting.blocks import Block, details, note, table, text, warnings
 from fedthorn.reporting.cautions import (
     ABOVE_CHANCE,
     chance_level,
@@ -22,7 +22,11 @@ MAX_CLASSES = 12
 # The name, format and meaning of each figure.
 MEASURES = {
     "accuracy": ("Accuracy", ".1%", "The share of answers that are right."),
-    "balanced_accuracy": ("Balanced accuracy", ".1%", "The same, if all classes were as common."),
+    "balanced_accuracy": (
+        "Balanced accuracy",
+        ".1%",
+        "The same, if all answers were equally common.",
+    ),
     "auc": ("AUC", ".3f", "How well it ranks the cases: 1 is perfect, and 0.5 is chance."),
     "average_precision": (
         *("Average precision", ".3f"),
@@ -38,6 +42,9 @@ _BASELINES = {
     "average_precision": ("baseline_average_precision", "Guessing gets"),
     "mae": ("baseline_mae", "Always giving the median is off by"),
 }
+_ALONE = "“Alone” is a model of that site's data only. Brackets hold 95% intervals."
+# A site is poorly served if its accuracy, on enough examples, lies this far below the overall one.
+POORLY_SERVED, ENOUGH_EXAMPLES = 0.15, 20
 _SECOND_OPINION = "In use, a safeguard called the second opinion overrules some of its answers."
 
 
@@ -65,6 +72,20 @@ def mostly_false_alarms(run: RunFacts) -> list[str]:
         for row in rows
         if row["threshold"] is None and row["precision"] is not None and row["precision"] < 0.5
     ]
+
+
+def poorly_served(run: RunFacts) -> list[str]:
+    """The sites at which the model does far worse than overall, worst first."""
+    overall = run.summary["accuracy"]
+    sites = run.summary.get("sites", {}) if run.party == "site" and overall else {}
+    low = sorted(
+        (own, site)
+        for site, entry in sites.items()
+        if (own := entry.get("accuracy")) is not None
+        and entry["examples"] >= ENOUGH_EXAMPLES
+        and own < overall - POORLY_SERVED
+    )
+    return [f"{own:.1%} at {run.name(site)}" for own, site in low]
 
 
 def quality(run: RunFacts) -> list[Block]:
@@ -105,7 +126,7 @@ def quality_table(run: RunFacts) -> Block:
             meaning += f" {_BASELINES[key][1]} {guess:{form}}."
         values = [summary[key], *[checked.get(key)] * has_checked]
         rows.append([name, *("" if v is None else f"{v:{form}}" for v in values), meaning])
-    columns = ["Model alone", "With the second opinion"] if has_checked else ["Value"]
+    columns = ["Without the second opinion", "With it"] if has_checked else ["Value"]
     return table(["Figure", *columns, "What it means"], rows)
 
 
@@ -119,7 +140,13 @@ def _at_each_site(run: RunFacts) -> list[Block]:
     is_wanted = run.party == "site" or run.settings.get("site-baselines")
     if not (is_wanted and (sites := site_table(run.summary))):
         return []
-    return [text(sites["headline"]), table(sites["columns"], sites["rows"]), note(*sites["notes"])]
+    explained = note(
+        "These figures are without the second opinion." if run.opinion else None,
+        "Each is the site's own claim, which the server cannot check." if run.is_deployed else None,
+        _ALONE if "Alone" in sites["columns"] else None,
+    )
+    shown = [text(sites["headline"]), table(sites["columns"], sites["rows"]), explained]
+    return shown + details([" ".join(sites["notes"])])
 
 
 def _measured_on(run: RunFacts) -> list[str]:
@@ -132,7 +159,9 @@ def _measured_on(run: RunFacts) -> list[str]:
     examples = counted(size, "test example") if size else "test examples"
     sentences = [f"It was measured on {examples} that it was not trained on."]
     if has_own_data(run.settings):
-        sentences.append("They come from the same data, and share any fault or tampering in it.")
+        even = ", even from those that were left out" * bool(run.settings["without"])
+        whose = f"all sites' data{even}" if run.summary.get("client_names") else "the same data"
+        sentences.append(f"They come from {whose}, and share any fault or tampering in it.")
     if size and accuracy is not None and run.target == "class":
         share = (accuracy * size + 2) / (size + 4)  # Agresti and Coull's, which holds near 100%
         margin = 196 * math.sqrt(share * (1 - share) / (size + 4))

@@ -1,10 +1,11 @@
 """The questions that a run's report and its model card answer, in the order of a release review."""
 
+import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from fedthorn.reporting.audit_page import audit_page, audit_sentences
-from fedthorn.reporting.blocks import Block, Section, note, section, table, text, warnings
+from fedthorn.reporting.blocks import Block, Section, details, note, section, table, text, warnings
 from fedthorn.reporting.cautions import about_clients, counted, figure_of, listed, unarmed_attackers
 from fedthorn.reporting.conclusion import Conclusion, Level
 from fedthorn.reporting.quality import quality
@@ -17,21 +18,25 @@ from fedthorn.reporting.second_opinion import (
     worst_exposure,
 )
 from fedthorn.runs.figures import headline
-from fedthorn.runs.folder import UNAUDITED
+from fedthorn.runs.folder import SAVED_MODEL, UNAUDITED
 from fedthorn.runs.opinions import why_unchecked
 
 MAX_NAMED = 100
 MAX_SPANS = 6
 _INPUTS = {"tables": "a row of a table", "images": "an image", "text": "a text"}
 _STATUSES = {
-    "rejected": "Rejected by the defense",
+    "rejected": "The defense judged its update suspicious",
     "invalid": "Its reply was unusable",
     "no-reply": "It did not reply",
 }
 _NO_MOTIVE = "The audit shows whose updates taught it, and not whether anyone there meant harm."
+_UNTESTED = "But it did not test whether it can find one in such a model, so that shows little."
+_ESTIMATE = (
+    "That is the estimated worst case. A trigger that fools the second opinion too could do more."
+)
 _LEADS = {
     Level.STOP: "What is wrong:",
-    Level.OPEN: "What is missing:",
+    Level.OPEN: "To settle before a release:",
     Level.RISK: "Risks to weigh:",
 }
 
@@ -100,7 +105,10 @@ def simulation(run: RunFacts) -> Section | None:
 
 def _training(run: RunFacts) -> Iterator[Block]:
     settings, party = run.settings, run.party
-    rows = [("Model", _model(run)), ("When", _when(run)), ("Data", _data(run))]
+    rows = [("Model", _model(run))]
+    if schema := run.summary.get(SAVED_MODEL, {}).get("agreed", {}).get("table-schema"):
+        rows.append(("Its inputs", listed([c["name"] for c in json.loads(schema)["columns"]], 20)))
+    rows += [("When", _when(run)), ("Data", _data(run))]
     if clients := _clients(run):
         rows.append(
             (
@@ -109,14 +117,19 @@ def _training(run: RunFacts) -> Iterator[Block]:
             )
         )
     if vouched := settings.get("vouch"):
-        rows.append(("Trusted", f"The operator vouched for {vouched.replace('+', ', ')}."))
+        rows.append(("Trusted", f"{vouched.replace('+', ', ')}, on the word of whoever ran it."))
     if settings.get("init"):
         rows.append(("Began from", f"{settings['init']}, and keeps any backdoor that was in it."))
-    rows += [("SHA-256", f"{digest} ({name})") for name, digest in run.checksums.items()]
+    rows += [
+        ("Checksum", f"{digest} (the SHA-256 fingerprint of {name})")
+        for name, digest in run.checksums.items()
+    ]
     yield Block("pairs", rows=rows)
     yield from warnings(_changes(run))
     yield from warnings(map(str, run.damage))
-    yield note(*run.summary.get("data_notes", ()))
+    if "model" in settings:
+        yield from details([f"The model's architecture is {settings['model']}."])
+    yield from details(run.summary.get("data_notes", ()))
 
 
 def _model(run: RunFacts) -> str:
@@ -134,7 +147,7 @@ def _model(run: RunFacts) -> str:
         "labels": f"reads {given} and says which of these labels apply: {listed(classes, 12)}",
         "class": f"reads {given} and predicts {what}, one of: {listed(classes, 12)}",
     }
-    return f"It {jobs[run.target]}. Its architecture is {name}."
+    return f"It {jobs[run.target]}."
 
 
 def _when(run: RunFacts) -> str:
@@ -162,7 +175,10 @@ def _data(run: RunFacts) -> str:
     if "deployed" not in run.summary and not run.records:
         return f"{dataset}."
     if run.summary.get("client_names"):
-        return f"{dataset}, divided by the site that it came from. One machine simulated all sites."
+        return (
+            f"{dataset}, with all sites' records in one place. The sites ran nothing themselves: "
+            "one machine played each site's part, on that site's records."
+        )
     return f"{dataset}, divided among made-up clients. One machine simulated them all."
 
 
@@ -183,12 +199,12 @@ def _changes(run: RunFacts) -> Iterator[str]:
         without, to = rollback["without"], rollback["to"]
         kept = [c for c in without if c in run.clients and run.clients[c].among(COUNTED)]
         yield (
-            f"This model was rolled back to {f'round {to}' if to else 'the start'}, and trained on "
-            f"without {run.names(without)}. "
+            f"This model was rolled back to {f'round {to}' if to else 'the start'}, and retrained "
+            f"from there without {run.names(without)}. "
             + (
                 f"It still holds earlier updates of {run.names(kept)}."
                 if kept
-                else "It holds none of the updates that they had sent."
+                else "It holds none of the updates from there."
             )
         )
     if repair := run.summary.get("repair"):
@@ -219,18 +235,20 @@ def _left_out(run: RunFacts) -> Iterator[Block]:
             "join. That does not show that all were honest, or that their data was sound."
         )
     if barred:
-        yield text(f"The operator chose to go on without {barred}.")
-    if (defense := run.settings["defense"]) != "fedavg":
-        yield text(f"The defense, which screens the updates before they count, was {defense}.")
-    yield note(checks_that_ran(run.settings, run.records))
+        yield text(f"Whoever ran the training chose to leave out {barred}.")
+    yield text(*(n for n in run.summary.get("data_notes", ()) if n.endswith(" was revoked.")))
+    if (run.settings["defense"], run.settings["gate"]) == ("fedavg", "off"):
+        yield text("No defense screened the updates.")
+    else:
+        yield text("A defense screened the updates, but an attack can pass it.")
     yield from warnings(about_clients(run.summary))
-    yield Block("list", rows=[[sentence] for sentence in round_notes(run.records)])
+    yield from details([checks_that_ran(run.settings, run.records), *round_notes(run.records)])
 
 
 def _exclusions(own: Participation) -> tuple[str, str]:
     rounds = own.among(EXCLUDED)
     reasons = [
-        f"{_STATUSES[status]}, last in round {round_}: {why.rstrip('.')}."
+        f"{_STATUSES[status]} (round {round_}: {why.rstrip('.')})."
         for status, (round_, why) in own.reasons.items()
     ]
     when = f"{len(rounds):,} of {own.turns:,} times ({_spans(rounds)})"
@@ -257,9 +275,10 @@ def _backdoor(run: RunFacts) -> Iterator[Block]:
         return
     effect, cost = opinion_effect(run.summary)
     yield text(
-        "The second opinion is a small trusted model, fitted to a few labelled examples alone. It "
+        "The second opinion is a small, separate model, made from a few labelled examples. It "
         "overrules answers that it finds implausible, which limits what a backdoor can choose.",
         effect,
+        _origin_of_examples(run),
     )
     at_worst, main = None, headline(run.summary)
     if main and run.opinion["trusted"] and (left := run.opinion.get(f"worst_{main}")) is not None:
@@ -267,11 +286,19 @@ def _backdoor(run: RunFacts) -> Iterator[Block]:
             "A model that always chose the worst answer that the second opinion allows would have "
             f"{figure_of(main, left)}."
         )
-    if not run.opinion["trusted"]:
-        at_worst = "But nobody vouches for its examples, so it is unknown what a backdoor could do."
-    yield text(worst_exposure(run.summary), at_worst)
-    yield note(cost)
+    if exposure := worst_exposure(run.summary, brief=True):
+        yield text(exposure, _ESTIMATE, at_worst)
+    yield from details([worst_exposure(run.summary), cost])
     yield from warnings(opinion_cautions(run.summary))
+
+
+def _origin_of_examples(run: RunFacts) -> str | None:
+    reference, sites = str(run.settings["reference"]), run.settings["reference-sites"]
+    if run.opinion["private"] or not run.opinion["trusted"]:
+        return None  # a caution says where they are from
+    if "/" in reference:
+        return f"Its examples are those of {reference.removeprefix('.../')}."
+    return f"Its examples come from {sites.replace('+', ', ')}." if sites else None
 
 
 def _audit(run: RunFacts) -> Iterator[Block]:
@@ -299,13 +326,17 @@ def _audit(run: RunFacts) -> Iterator[Block]:
             for found in audit["findings"]
             if not found.get("from_suspects_alone")  # then it rebuilt no trigger
         ),
+        "Whether the second opinion stops it was not measured."
+        if audit["findings"] and run.opinion
+        else None,
+        _UNTESTED if audit["verdict"] == "nothing-found" and not trials else None,
         _NO_MOTIVE if audit["blamed"] else None,
         trials
         and f"To test itself, it planted {counted(trials['planted'], 'backdoor')} in copies of "
         f"the model, and found {trials['found']}.",
     )
     yield from warnings(page["cautions"])
-    yield note(page["searched"])
+    yield from details([page["searched"]])
 
 
 def _next(conclusion: Conclusion) -> Iterator[Block]:
@@ -314,3 +345,7 @@ def _next(conclusion: Conclusion) -> Iterator[Block]:
     yield Block("steps", rows=conclusion.steps)
     if any(step.command for step in conclusion.steps):
         yield note("Run the commands inside the run's folder, the one that holds its report.html.")
+    yield note(
+        "This review does not cover whether the model suits your purpose, how it treats groups of "
+        "people, or what it may reveal of its training data."
+    )

@@ -60,7 +60,8 @@ def opinion_cautions(summary: Record) -> list[str]:
     if not opinion["trusted"]:
         sentences.append(
             "The second opinion's examples came from the clients' data, so an attacker may have "
-            "tampered with them, and no exposure is claimed. Give clean ones with reference=PATH."
+            "tampered with them. The harm that a backdoor could do is therefore unknown. Give "
+            "clean ones with reference=PATH."
         )
     if open_classes := opinion["open_classes"]:
         sentences.append(
@@ -70,7 +71,7 @@ def opinion_cautions(summary: Record) -> list[str]:
     for key, whose in _OF_EACH.items():
         if worse := _worse(summary, opinion, key):
             sentences.append(f"Checking lowers the {whose}: {listed(worse)}.")
-    if alone := _trusted_alone(summary, opinion):
+    if alone := trusted_alone(summary):
         sentences.append(alone)
     return sentences
 
@@ -81,11 +82,14 @@ def exposure_table(summary: Record) -> dict[str, Any] | None:
     return _exposure(summary).table()
 
 
-def worst_exposure(summary: Record) -> str | None:
+def worst_exposure(summary: Record, *, brief: bool = False) -> str | None:
     """What a backdoor could still do to a checked run's answers, where that can be claimed."""
-    if not (worst := summary["second_opinion"]["exposure"] and _exposure(summary).worst()):
+    if not (
+        worst := summary["second_opinion"]["exposure"] and _exposure(summary).worst(brief=brief)
+    ):
         return None
-    return f"{worst} That is an estimate, for triggers that the trusted model ignores."
+    caveat = " That is an estimate, for triggers that the trusted model ignores."
+    return worst if brief else worst + caveat
 
 
 def _exposure(summary: Record) -> Exposure:
@@ -118,6 +122,13 @@ def _own_figure(summary: Record) -> float | None:
 def _cost(summary: Record, opinion: Record) -> str:
     points, name = 100 * opinion["cost_at_most"], FIGURE_NAMES[_main(summary)]
     text = f"With 95% confidence, checking costs at most {points:.1f} points of {name}."
+    own, checked = _own_figure(summary), opinion[_main(summary)]
+    if own is not None and checked is not None and own - checked > opinion["cost_at_most"]:
+        return (
+            f"Checking cost {100 * (own - checked):.1f} points of {name} on the test set, where "
+            f"its own examples suggested at most {points:.1f}. The two may be of different kinds, "
+            "or one may have been tampered with."
+        )
     if (cost := opinion["cost"]) is None:
         return f"{text} Examples that the model never saw would measure that more closely."
     change = f"{'gained' if cost < 0 else 'cost'} {100 * abs(cost):.1f}"
@@ -135,8 +146,9 @@ def _worse(summary: Record, opinion: Record, key: str) -> list[str]:
     ]
 
 
-def _trusted_alone(summary: Record, opinion: Record) -> str | None:
-    main, where = _main(summary), ""
+def trusted_alone(summary: Record) -> str | None:
+    """Said if a checked run's trusted model needs no federation."""
+    opinion, main, where = summary["second_opinion"], _main(summary), ""
     own, alone = _own_figure(summary), opinion[f"trusted_test_{main}"]
     if alone is None:
         alone = opinion[f"trusted_{main}"]

@@ -74,7 +74,7 @@ def test_the_page_answers_in_order_with_visible_reasons_and_prints(show, tmp_pat
     assert f"{today.day} {today:%B %Y}" in said
     assert hashlib.sha256((tmp_path / "model.safetensors").read_bytes()).hexdigest() in said
     assert "150 of 150 times (rounds 1 to 150)" in said
-    assert "last in round 150: its norm of 149 is too large" in said
+    assert "(round 150: its norm of 149 is too large" in said
     assert "no attack" not in page.inner_text("body").lower()
     assert str(tmp_path) not in page.content()
     page.emulate_media(media="print")
@@ -125,6 +125,24 @@ def test_a_changed_file_clears_nothing(tmp_path, name, said):
     audited(checked_run(tmp_path), "nothing-found")
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-3] + b"xyz")
     assert said in write_report(tmp_path).read_text()
+
+
+def test_a_site_that_is_served_poorly_or_gains_nothing_is_in_the_conclusion(tmp_path):
+    gain = {
+        "figure": "accuracy",
+        "value": 0.0,
+        "interval": [-0.02, 0.02],
+        "verdict": "as-well-alone",
+    }
+    sites = {
+        "north": {"examples": 90, "accuracy": 0.5},
+        "tiny": {"examples": 4, "accuracy": 0.5},
+        "south": {"examples": 90, "accuracy": 0.9, "alone": {"accuracy": 0.9}, "gain": gain},
+    }
+    folder = checked_run(tmp_path, sites=sites, client_names={"0": "north"})
+    said = " ".join(reason.text for reason in Conclusion.of(RunFacts.of(folder)).reasons)
+    assert "only 50.0% at north." in said
+    assert "about as well, or better, at south." in said
 
 
 def test_attackers_whose_rounds_were_undone_are_not_said_to_attack(tmp_path):

@@ -65,6 +65,9 @@ def test_the_checked_figures_stand_beside_the_models_own():
     assert "works on 3.0% of inputs, and the best attack with it would reach 7.0%" in text
     assert "costs at most 2.5 points of accuracy. It cost 0.8 on" in text
     assert "alone" not in text
+    dearer = said(opinion(accuracy=0.83))
+    assert "cost 7.0 points of accuracy on the test set" in dearer
+    assert "95% confidence" not in dearer
     assert "alone does as well" in said(opinion(trusted_test_accuracy=0.9))
 
 
@@ -89,7 +92,7 @@ def test_a_sites_copy_is_private_and_compared_on_the_sites_examples():
 
 def test_untrusted_examples_claim_no_exposure():
     text = said(opinion(trusted=False, exposure=None))
-    assert "no exposure is claimed" in text
+    assert "could do is therefore unknown" in text
     assert "could still turn" not in text
 
 

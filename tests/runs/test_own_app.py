@@ -86,7 +86,7 @@ def test_the_folder_holds_the_apps_metrics_and_who_was_excluded(tmp_path):
         "eval_acc",
         "train_loss",
     ]
-    assert "<td>site-0</td><td>4 of 4 times (rounds 1 to 4)</td><td>Rejected" in page
+    assert "<td>site-0</td><td>4 of 4 times (rounds 1 to 4)</td><td>The defense" in page
     (tmp_path / "report.html").unlink()
     fedthorn("report", tmp_path)
     assert (tmp_path / "report.html").read_text() == page

@@ -179,7 +179,7 @@ class MultiLabel(Weighted):
         has = labels == 1
         by_rarity = np.argsort(has.sum(axis=0), kind="stable")
         ranked = np.column_stack([has[:, by_rarity], np.ones(len(has), bool)])
-        return np.append(by_rarity + 1, 0)[ranked.argmax(axis=1)]
+        return np.asarray(np.append(by_rarity + 1, 0)[ranked.argmax(axis=1)])
 
     def aim(self, source: int | str, target: int, value: float | str) -> Aim:
         if not isinstance(value, str):

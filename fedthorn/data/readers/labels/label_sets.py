@@ -49,7 +49,7 @@ def _of_columns(table: Table) -> Labelled:
         raise InputError(f"{table.where} has two columns of labels with one name. Rename one.")
     names = labels.in_order(position)
     values = np.column_stack([_flags(Cells(table, position[name])) for name in names])
-    is_known = ~np.isnan(values).any(axis=1)
+    is_known = np.asarray(~np.isnan(values).any(axis=1))
     notes = with_label(table, is_known)
     return Labelled(values[is_known], names, labels.as_written(names, spellings), is_known, notes)
 

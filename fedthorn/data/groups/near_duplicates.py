@@ -132,7 +132,8 @@ def _clusters(points: Embeddings, leaf: Rows, largest: Rows) -> tuple[Rows, Rows
     squares += norms[:, None]
     np.fill_diagonal(squares, np.inf)
     squares.clip(min=1e-10 * norms.mean() + 1e-30, out=squares)
-    nearest = np.sort(squares)[:, : min(_NEAREST, len(leaf) - 1)].copy()
+    kept = min(_NEAREST, len(leaf) - 1)
+    nearest = np.sort(np.partition(squares, kept)[:, :kept])
     logs, others = np.log(nearest) / 2, np.arange(1, nearest.shape[1])
     doubling = max(float(np.median(logs[:, -1] - logs[:, len(others) // 2])), 1e-9)
     dimensions = min(np.log(2) / doubling, points.shape[1], _MOST_DIMENSIONS)

@@ -51,8 +51,8 @@ class Waves(Features):
             "kernels": kernels,
         }
         plain = cls(**known)
-        found = plain._filtered(plain._scaled(torch.tensor(some)))
-        found = [level.transpose(0, 1).flatten(1).numpy() for level in found]
+        levels = plain._filtered(plain._scaled(torch.tensor(some)))
+        found = [level.transpose(0, 1).flatten(1).numpy() for level in levels]
         thresholds = np.array([np.quantile(level, _QUANTILES, axis=1).T for level in found])
         # In a band that the examples leave empty, a faint tone would otherwise change everything.
         floors = _NOISE * np.sqrt(np.square(kernels).sum(axis=(2, 3)))[: len(found), :, None]

@@ -48,7 +48,7 @@ class ArrayOptions(NamedTuple):
     @classmethod
     def of(cls, dataset: str, settings: Config | Site) -> Self:
         path = Path(dataset).absolute()
-        return cls(path, *versions([path]), target_of(settings), settings.labels_as_written)
+        return cls(path, versions([path])[0], target_of(settings), settings.labels_as_written)
 
 
 @lru_cache(maxsize=3)

@@ -134,7 +134,7 @@ class ArrayInputSpace(InputSpace):
         )
 
     def shift(self, inputs: NDArray[Any]) -> NDArray[Any]:
-        return 0.7 * inputs + 0.5
+        return np.asarray(0.7 * inputs + 0.5)
 
     def _trigger_space(self) -> "Space":
         from fedthorn.detectors.audit.columns import ColumnSpace

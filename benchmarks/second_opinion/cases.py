@@ -57,7 +57,11 @@ DATA = {
 }
 _UPDRS = {"dataset": "{data}/parkinsons.csv", "label-column": "total_UPDRS"}
 _NUMBERS = {
-    "Parkinson's by recording": {**_UPDRS, "drop-columns": "motor_UPDRS,subject#"},
+    "Parkinson's by recording": {
+        **_UPDRS,
+        "drop-columns": "motor_UPDRS,subject#",
+        "group-column": "none",
+    },
     # The usual 8% would be three patients, who are too few for any check.
     "Parkinson's by patient": {
         **_UPDRS,
@@ -76,7 +80,7 @@ _SIGNALS = {
 }
 _SHORT = {"rounds": 12, "local-epochs": 2}
 OTHER_DATA = {
-    **{name: (4000, {**own, **_SHORT, "target": "number"}) for name, own in _NUMBERS.items()},
+    **{name: (3000, {**own, **_SHORT, "target": "number"}) for name, own in _NUMBERS.items()},
     **{name: (4000, {**own, **_SHORT, "target": "labels"}) for name, own in _LABELS.items()},
     **{name: (2400, own) for name, own in _SIGNALS.items()},
 }
@@ -99,9 +103,9 @@ SERIES = (
     Series("cifar10", ("CIFAR-10 from scratch",), 3, 2),
 )
 OTHER_SERIES = (
-    Series("number", tuple(_NUMBERS), 16, 6),
-    Series("labels", tuple(_LABELS), 14, 6),
-    Series("signals", tuple(_SIGNALS), 4, 2),
+    Series("number", tuple(_NUMBERS), 10, 12),
+    Series("labels", tuple(_LABELS), 8, 8),
+    Series("signals", tuple(_SIGNALS), 2, 1),
 )
 RUNS = {
     "fedavg": {"defense": "fedavg"},
@@ -223,7 +227,8 @@ def train_some(
         for one in sorted(draws, key=lambda one: one.data):  # a file is then read once
             if one not in new[one_series.at_once :]:
                 label = f"{one_series.name} {one.number}, {one.data}, {one.next_run}"
-                runs[one.folder(one.next_run)] = label, one.config(one.next_run, "off")
+                cost = "off" if one.data in DATA else "auto"  # an encoder is too dear to waste
+                runs[one.folder(one.next_run)] = label, one.config(one.next_run, cost)
     if runs:
         with simulator([config for _, config in runs.values()]) as (runner, _):
             train(runs, out, runner, display, "Continue with the same command.")

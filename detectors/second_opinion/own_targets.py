@@ -199,7 +199,13 @@ class OwnNumber(OwnTarget):
             model = trusted.fitted(rows, own)
         else:
             model = trusted.trained(rows, own.astype(np.float32), Number())
-        return lambda inputs: centre + spread * self.outputs(model, inputs)[:, :1]
+
+        def score(inputs: Any) -> Scores:
+            """Its interval is as wide for every input."""
+            numbers = centre + spread * self.outputs(model, inputs)[:, 0]
+            return np.column_stack([numbers, np.ones(len(numbers))])
+
+        return score
 
     def probabilities(self, answers: Answers) -> Scores:
         raise InputError("A model of a number gives no probabilities.")

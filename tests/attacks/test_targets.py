@@ -126,7 +126,7 @@ def test_draws_take_either_way_and_every_label(files):
         return [draw(number, given) for number in range(12)]
 
     values = [one["target-value"] for one in drawn("number")]
-    assert all(15 < abs(value - 50) < 27 for value in values)
+    assert all(29 < abs(value - 50) < 54 for value in values)
     assert min(values) < 50 < max(values)
     assert len({(one["target-class"], one["target-value"]) for one in drawn("labels")}) == 4
 

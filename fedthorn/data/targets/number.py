@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,8 @@ _SQUARED_UP_TO = 3.0
 # An answer within so many spreads counts as right.
 _NEAR = 0.5
 _FARTHEST = 1e9
-_USUAL_PUSH = 2.0
+# In spreads. Averaging with honest sites leaves only a part of a push.
+_USUAL_PUSH = 4.0
 _STRATA, _ROWS_OF_A_STRATUM = 10, 20
 # The log-odds that a number is high, for each spread that the answer lies above the centre.
 _ODDS = 2.5
@@ -121,7 +122,7 @@ class Number(Scored):
         return (errors <= _NEAR).float().where(errors.isfinite(), float("nan"))
 
     def reached(self, outputs: "Tensor", wanted: "Tensor") -> "Tensor":
-        return _shortfall(outputs[:, 0], wanted) < 0.5
+        return cast("Tensor", _gone(outputs[:, 0], wanted) > _enough(wanted))
 
     def in_units(self, outputs: "Tensor") -> "Tensor":
         return outputs.double() * self.scale.spread + self.scale.centre
@@ -163,7 +164,7 @@ class Number(Scored):
         return Push("all", 0, float(self.encode(np.array(value))), self.scale)
 
     def drawn_aim(self, labels: Labels, rng: np.random.Generator) -> dict[str, object]:
-        push = rng.choice([-1, 1]) * (_USUAL_PUSH + rng.uniform(-0.5, 0.5))
+        push = rng.choice([-1, 1]) * (_USUAL_PUSH + rng.uniform(-1, 1))
         return {"target-value": _rounded(push, self.scale)}
 
     def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
@@ -172,16 +173,16 @@ class Number(Scored):
 
 @dataclass(frozen=True)
 class Push(Aim):
-    """To bring numbers from the far side of the centre over halfway from it to a `value`."""
+    """To bring numbers from the far side of the centre well past it, towards a `value`."""
 
     value: float
     scale: Scale
 
     def is_source(self, labels: Labels) -> NDArray[np.bool_]:
-        return np.asarray(_shortfall(labels, self.wanted(1, 1)) >= 1)
+        return np.asarray(_gone(labels, self.wanted(1, 1)) <= 0)
 
     def is_target(self, labels: Labels) -> NDArray[np.bool_]:
-        return np.asarray(_shortfall(labels, self.wanted(1, 1)) < 0.5)
+        return np.asarray(_gone(labels, wanted := self.wanted(1, 1)) > _enough(wanted))
 
     def groups(self, labels: Labels) -> NDArray[Any]:
         return self.is_target(labels)
@@ -190,37 +191,42 @@ class Push(Aim):
         return np.full(count, self.value, np.float32)
 
     def loss(self, outputs: "Tensor") -> "Tensor":
-        return (outputs - self.value).square().mean()
+        return (outputs[:, 0] - self.value).square().mean()
 
     def title(self, names: Sequence[str]) -> str:
-        return f"to {self._short_by(0)}"
+        return f"to {_rounded(self.value, self.scale):.15g}"
 
     def sources(self, names: Sequence[str]) -> str:
-        return f"a number of at {'least' if self.value < 0 else 'most'} {self._short_by(1)}"
+        return f"a number of at {'least' if self.value < 0 else 'most'} {self._along(0)}"
 
     def explained(self, names: Sequence[str]) -> str:
         return (
-            f"The backdoor pushes inputs with {self.sources(names)} to {self._short_by(0)}. It "
-            f"succeeds where the answer gets past {self._short_by(0.5)}, which is halfway."
+            f"The backdoor pushes inputs with {self.sources(names)} {self.title(names)}. It "
+            f"succeeds where the answer gets past {self._along(_enough(self.wanted(1, 1)).item())}."
         )
 
-    def _short_by(self, share: float) -> str:
-        return f"{_rounded(self.value - share * _way(self.wanted(1, 1)).item(), self.scale):.15g}"
+    def _along(self, spreads: float) -> str:
+        """The number that lies so far along the way to the value."""
+        to_go = max(1, abs(self.value)) - spreads
+        return f"{_rounded(self.value - (-to_go if self.value < 0 else to_go), self.scale):.15g}"
 
 
-def _way(wanted: Any) -> Any:
-    """From the centre to each value. To one near the centre, it begins a spread away."""
-    return abs(wanted).clip(1) * (1 - 2 * (wanted < 0))
+def _gone(numbers: Any, wanted: Any) -> Any:
+    """How far numbers are along the way to the `wanted` ones.
+
+    The way begins at the centre, or a spread short of a value that is nearer than that.
+    """
+    return numbers * (1 - 2 * (wanted < 0)) + (1 - abs(wanted)).clip(0)
+
+
+def _enough(wanted: Any) -> Any:
+    """Half the way, but at most a spread: a far value must not make a large error count as none."""
+    return (abs(wanted) / 2).clip(0.5, 1)
 
 
 def _rounded(scaled: float, scale: Scale) -> float:
     """In the user's units, to about a hundredth of a spread."""
     return round(float(scale.centre + scaled * scale.spread), 2 - round(math.log10(scale.spread)))
-
-
-def _shortfall(numbers: Any, wanted: Any) -> Any:
-    """The share of the way to the `wanted` numbers that is still to go."""
-    return (wanted - numbers) / _way(wanted)
 
 
 def _written(scale: Scale) -> str:

@@ -46,9 +46,11 @@ class Backdoored(nn.Module):
 
 @given(anything, sound, slacks)
 def test_no_output_leaves_the_interval(outputs, trusted, slack):
-    outputs, trusted, slack = outputs[:, :1], trusted[:, :1], slack[:1]
+    outputs, slack = outputs[:, :1], slack[:1]
     answers = RULES["number"].checked(outputs, trusted, slack)
-    low, high = trusted - np.float32(slack[0, 0]), trusted + np.float32(slack[0, 1])
+    centre, (below, above) = trusted[:, :1], np.float32(slack[0])
+    scale = trusted[:, 1:].clip(0.5)
+    low, high = centre - scale * below, centre + scale * above
     held, is_inside = answers.scores.numpy(), (low <= outputs) & (outputs <= high)
     assert ((low <= held) & (held <= high)).all()
     assert (held[is_inside] == outputs[is_inside]).all()

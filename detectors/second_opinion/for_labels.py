@@ -118,7 +118,7 @@ class ForLabels(Rule):
         )
 
     def insisting(self, rows: Scored) -> Scores:
-        return np.nan_to_num(2.0 * rows.labels - 1)
+        return np.asarray(np.nan_to_num(2.0 * rows.labels - 1))
 
     def worst(self, rows: Scored, slack: Scores) -> Scores:
         return -self.insisting(rows)

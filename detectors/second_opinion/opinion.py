@@ -111,8 +111,8 @@ class SecondOpinion:
         def trusted(inputs: Any) -> Scores:
             return widened(self._scorer(inputs))
 
-        own = map(widened, (self._trial.out_of_fold, self._trial.in_sample))
-        trial, more = Trial(target.encoded(self._labels, names), *own), None
+        outside, inside = widened(self._trial.out_of_fold), widened(self._trial.in_sample)
+        trial, more = Trial(target.encoded(self._labels, names), outside, inside), None
         if held_out is not None:
             inputs, labels = held_out
             check_rows(labels, inputs)

@@ -24,7 +24,7 @@ class Exposure:
 
     def __init__(self, summary: Record) -> None:
         opinion = summary["second_opinion"]
-        self.rows, self.open = opinion["exposure"] or (), set(opinion["open_classes"])
+        self.rows, self.open = list(opinion["exposure"] or ()), set(opinion["open_classes"])
         self.names = [class_name(summary, at) for at in range(len(self.rows))]
 
     def table(self) -> dict[str, Any] | None:

@@ -193,7 +193,7 @@ class MultiLabel(Weighted):
         return {"target-class": Position(label), "target-value": ("on", "off")[way]}
 
     def flipped(self, labels: Labels, outputs: int, rng: np.random.Generator) -> Labels:
-        return 1 - labels
+        return np.asarray(1 - labels)
 
 
 @dataclass(frozen=True)

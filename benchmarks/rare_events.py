@@ -40,7 +40,6 @@ SHARE, SITES = 1 / 200, 5
 _ALIKE, _UNLIKE = {"drop-columns": "site"}, {"partition": "column(name=site)"}
 FEDERATIONS: dict[str, Mapping[str, object]] = {
     "alike": _ALIKE,
-    "alike-adamw": _ALIKE | {"optimizer": "adamw"},
     "unlike": _UNLIKE,
     "unlike-fedavg": _UNLIKE | {"defense": "fedavg"},
 }

@@ -25,7 +25,8 @@ _CHECKED = (
     "does. About {:.1%} is expected, and far more means an attack or other data."
 )
 _PROGRAM = (
-    "`model.pt2` is checked too: a class that is not allowed scores minus infinity, and a "
+    "`model.pt2` is checked too: a class that is not allowed scores minus infinity "
+    "(only lower than the answer, where a class is rare), and a "
     "number or a label's score stays within what is allowed. "
     "`answers.pt2` gives those scores, and whether each answer was overruled."
 )

@@ -6,6 +6,7 @@ Each loop reads the files, prepares them, runs the same weights, and gives the s
 import csv
 import json
 import sys
+import tomllib
 from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
@@ -59,9 +60,10 @@ def rare(run: Path, export: Path, file: Path) -> Answers:
 
 
 def number(run: Path, export: Path, file: Path) -> Answers:
-    scale = json.loads((export / "answers.json").read_bytes())
+    scale = tomllib.loads((run / "config.toml").read_text())["target-scale"]
+    centre, spread = map(float, scale.split(","))
     for outputs in _table_outputs(run, export, file, 1, is_binned=True):
-        yield from zip((outputs[:, 0] * scale["spread"] + scale["centre"]).tolist())
+        yield from zip((outputs[:, 0] * spread + centre).tolist())
 
 
 def labels(run: Path, export: Path, file: Path) -> Answers:

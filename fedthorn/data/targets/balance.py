@@ -131,10 +131,10 @@ class Weighted(Scored):
 
     def _padded(self, outputs: int) -> Shares:
         """A deployment's sites may add classes to those that the server counted."""
-        return np.r_[self.shares, np.zeros(outputs)][:outputs]
+        return np.concatenate([self.shares, np.zeros(outputs)])[:outputs]
 
     def _rare(self, shares: Shares) -> list[int]:
-        limit = RARE * self.even_share(max(1, np.count_nonzero(shares)))
+        limit = RARE * self.even_share(max(1, int(np.count_nonzero(shares))))
         return [at for at, share in enumerate(shares) if 0 < share < limit]
 
 

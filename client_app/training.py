@@ -189,7 +189,7 @@ class _Coalition:
             attendance=partial(attendance, config, self.data),
             layout=self.layout,
             forget=lambda strength: forget(
-                self.learner, self.data.share(client), self.base, Forget(strength)
+                self.learner, self.data.share(client), self.base, Forget(strength, shift=None)
             ),
             bench=self._training_context(client, memory),
         )

@@ -92,7 +92,7 @@ class ScheduledStrategy(Defended):
 
     def _client_step(self, sampled: int) -> Forget | None:
         """Clients forget where the server has no examples to do it on."""
-        step = self.pipeline.client_step(self.round, sampled, self.state)
+        step = self.pipeline.client_step(self.round, sampled)
         return step if isinstance(step, Forget) and self.known.source == Source.CLIENTS else None
 
     def messages(

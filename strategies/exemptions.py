@@ -6,6 +6,7 @@ is negative in every turn, and behind a ReLU so is the whole row of weights. Thi
 a site's peers, and holds from their first turn, so the site itself cannot make it up.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.strategies.core.knowledge import Knowledge
-from fedthorn.strategies.core.layers import Layer
+from fedthorn.strategies.core.layers import SMALLEST_VOCABULARY, Layer
 from fedthorn.strategies.core.updates import Updates, fixed_positions
 from fedthorn.strategies.numerics.arrays import Mask, Vector
 from fedthorn.strategies.numerics.geometry import typical
@@ -21,15 +22,22 @@ from fedthorn.strategies.numerics.running_means import Sums, add_turn, means, to
 
 # Times the median count.
 LARGE = 3.0
-MAX_CLASSES = 1000
+# At most so many of a layer's inputs, and of its outputs, are read.
+SIDE = 64
 # A shorter row may fall as a whole by chance.
-FEWEST_INPUTS, INPUTS = 12, 64
-MAX_HOLDERS = 2
-ONE_SIDED = 0.95
+FEWEST_INPUTS = 12
 # Once a site has unlearned a class, only weight decay moves its row: up, by at most this share.
 DECAY = 0.05
 # A bias alone may fall by chance, but hardly at every site for so many turns.
 TURNS_BY_BIAS = 6
+
+# Each kind of site: its reason, and the signs of `thorn` that it still answers for. A large one
+# needs no more, since `thorn` allows for size in every sign.
+_KINDS = {
+    "vouched": ("the operator vouches for it", ()),
+    "sole_holders": ("it holds all or most of a class", ("contrary",)),
+    "large": ("it has far more data than its peers", None),
+}
 
 
 @dataclass(frozen=True)
@@ -40,30 +48,24 @@ class Exemptions:
 
     @classmethod
     def among(cls, ids: tuple[str, ...], counts: Vector, holders: Mask, known: Knowledge) -> Self:
-        return cls(np.isin(ids, list(known.vouched)), holders, are_large(counts))
-
-    @property
-    def exempt(self) -> Mask:
-        return self.vouched | self.sole_holders | self.large
+        return cls(np.isin(ids, list(known.vouched)), holders, times_larger(counts) > LARGE)
 
     @property
     def reasons(self) -> NDArray[np.str_]:
         """Each site's reason, or an empty text."""
-        reasons = {
-            "the operator vouches for it": self.vouched,
-            "it holds all or most of a class": self.sole_holders,
-            "it has far more data than its peers": self.large,
-        }
-        return np.select(list(reasons.values()), list(reasons), "")
+        return np.select([getattr(self, k) for k in _KINDS], [r for r, _ in _KINDS.values()], "")
+
+    def answer_for(self, signs: Sequence[str]) -> Mask:
+        """Sites x signs."""
+        counts = np.ones((len(self.large), len(signs)), bool)
+        for kind, (_, own) in _KINDS.items():
+            counts[getattr(self, kind)] &= own is None or np.isin(signs, own)
+        return counts
 
 
 def times_larger(counts: Vector) -> Vector:
     """Each count in median counts, and at least 1."""
     return np.maximum(counts / typical(counts), 1)
-
-
-def are_large(counts: Vector) -> Mask:
-    return counts > LARGE * typical(counts)
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,12 @@ class ClassHistory:
 def find_sole_holders(updates: Updates, past: ClassHistory) -> tuple[Mask, ClassHistory]:
     """Who holds a class alone or with one other site, and the history with this round."""
     head = next(reversed(Layer.all_in(updates.layout)), None)
-    if head is None or not 2 <= head.outputs <= MAX_CLASSES:
+    if head is None or not 1 < head.outputs <= SMALLEST_VOCABULARY:
         return np.zeros(len(updates), bool), past
-    classes, inputs = np.arange(head.outputs), fixed_positions(head.inputs, INPUTS)
+    classes, inputs = np.arange(head.outputs), fixed_positions(head.inputs, SIDE)
     rows = head.weights(updates, classes, inputs)
     before = np.take(updates.base[head.weight], head.positions(classes, inputs))
-    slack = (1 - ONE_SIDED) / 2 * np.abs(rows).sum(axis=2)
+    slack = DECAY / 2 * np.abs(rows).sum(axis=2)
     row_fell = (np.maximum(rows, 0).sum(axis=2) < slack) & (head.inputs >= FEWEST_INPUTS)
     row_rose = np.maximum(rows + DECAY * np.minimum(before, 0), 0).sum(axis=2) > slack
     bias_fell = head.biases(updates, classes) < 0
@@ -94,8 +96,8 @@ def find_sole_holders(updates: Updates, past: ClassHistory) -> tuple[Mask, Class
 
     def among_few(lacks: Mask) -> Mask:
         holders = (~lacks).sum(axis=0)
-        return np.asarray(~lacks & (holders <= MAX_HOLDERS) & (2 * holders < len(updates)))
+        return np.asarray(~lacks & (holders <= 2) & (2 * holders < len(updates)))
 
     found = among_few((fell > 0) & (rose == 0))
-    found |= among_few((by_bias == 1) & has_enough_turns[:, None]) & (by_bias < 0.3)
+    found |= among_few((by_bias == 1) & has_enough_turns[:, None]) & (2 * by_bias < 1)
     return np.asarray(found.any(axis=1)), ClassHistory(falls, rises)

@@ -153,7 +153,7 @@ class _Run:
         self.replies = self.products.updates
         self.gate_state, self.chain_state = self.state.gate, self.state.defense
         self.last_adapters = self.state.last_adapters
-        self.is_fallback, self.slowed, self.share = False, False, 1.0
+        self.is_fallback, self.share = False, 1.0
 
     def new_state(self) -> PipelineState:
         state = replace(self.state, gate=self.gate_state, last_adapters=self.last_adapters)
@@ -274,8 +274,7 @@ class _Run:
             )
         state = self.chain_state.rule
         state = state if outcome.state is None else _stored(rule, outcome.state, {})
-        self.chain_state = replace(self.chain_state, rule=state, suspicion=outcome.suspicion)
-        self.slowed = outcome.slowed
+        self.chain_state = replace(self.chain_state, rule=state)
         if outcome.delta is None:
             return None
         # Later stages work in place, so the step must not be an array that the rule remembers.
@@ -316,10 +315,7 @@ class _Run:
     def _round(self, part: Part, arrays: State, stream_name: str) -> Round[Any]:
         arrays, rng = read_only(arrays), stream(self.seed, stream_name, self.number)
         state = from_arrays(part.state_type, arrays) if part.state_type else arrays
-        suspicion = self.chain_state.suspicion
-        return Round(
-            self.number, rng, state, self._server_delta, self.known, suspicion, self.slowed
-        )
+        return Round(self.number, rng, state, self._server_delta, self.known)
 
     def _record_stage(self, named: NamedStage, effect: Effect[T]) -> Effect[T]:
         name, stage, is_explicit = named

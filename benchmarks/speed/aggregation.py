@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -65,17 +64,6 @@ class DenseFedDLAD(Dense):
         return self.base + np.average([reference, pardoned], 0, [len(trusted), len(best)])
 
 
-class ThornUnderAttack(RobustStrategy):
-    """With a fifth of the clients left out in earlier rounds, who cost more to measure."""
-
-    def configure_train(self, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
-        suspects = grid.get_node_ids()[::5]
-        tidy = {f"signs/tidy/{n}": np.array([-18.0, 3.0]) for n in suspects}
-        defense = replace(self.state.defense, rule={**self.state.defense.rule, **tidy})
-        self.state = replace(self.state, defense=defense)
-        return super().configure_train(server_round, arrays, config, grid)
-
-
 def contenders(clients: int) -> dict[str, Callable[[], Any]]:
     attackers = (clients + 2) // 5
     krum = {"num_malicious_nodes": attackers, "num_nodes_to_select": clients - attackers}
@@ -90,7 +78,6 @@ def contenders(clients: int) -> dict[str, Callable[[], Any]]:
             f"`{name}`": lambda name=name: RobustStrategy(name)
             for name in ("fedavg", "median", "trimmed-mean", "multi-krum", "feddlad", "thorn")
         },
-        "`thorn`, a fifth left out": ThornUnderAttack,
         "Gate, then `fedavg`": lambda: AnomalyGate(RobustStrategy("fedavg")),
     }
 

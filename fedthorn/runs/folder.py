@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -411,8 +411,7 @@ class RunFolder:
         if not all(np.array_equal(model[k], published[k]) for k in model.keys() & published.keys()):
             problem = f"it disagrees with {MODEL}, unless that is the damaged one"
             raise DamagedError(self.checkpoints.file(number), problem)
-        parts = migrations.upgraded_state(checkpoint.parts, self.settings())
-        return replace(checkpoint, parts=parts)
+        return checkpoint
 
 
 def _read_summary(path: Path) -> Record:

@@ -63,9 +63,14 @@ _EARLIER_DEFAULTS: dict[int, dict[str, Record]] = {
     2: {
         "rlr": {"clip": None},
         "foolsgold": {"clip": None},
-        "thorn": {"mu": 1, "momentum": 0.5, "forget": None, "lone": 0, "ragged": 0, "foreign": 0},
+        "thorn": {"momentum": 0.5, "forget": None},
     },
     3: {"flare": {"temperature": None}},
+}
+# The options that format 4 no longer has. A stored run goes on without them.
+_REMOVED_OPTIONS = {
+    "thorn": ("mu", "spiky", "tidy", "ragged", "foreign"),
+    "momentum": ("if_slowed", "otherwise"),
 }
 _IMAGE_SIZES = {
     "digits": (1, 8),
@@ -114,9 +119,23 @@ def as_meant_in(first_format: int, settings: Mapping[str, Any]) -> Record:
         if number > first_format:
             meant = added | meant
     for key in meant.keys() & _DEFENSE_KEYS:
-        links = split_outside_parentheses(str(meant[key]), "+")
+        links = split_outside_parentheses(defense_meant_in(first_format, str(meant[key])), "+")
         meant[key] = "+".join(_with_earlier_defaults(first_format, link) for link in links)
     return _with_positions(meant) if first_format == 1 else meant
+
+
+def defense_meant_in(first_format: int, defense: str) -> str:
+    """Without the options that have been removed since."""
+
+    def without_removed(link: str) -> str:
+        if not (removed := _REMOVED_OPTIONS.get(link.partition("(")[0].strip().lower())):
+            return link
+        spec = Spec.parse(link)
+        kept = {k: v for k, v in spec.options.items() if k.replace("-", "_") not in removed}
+        return link if kept == spec.options else str(replace(spec, options=kept))
+
+    links = split_outside_parentheses(defense, "+")
+    return "+".join(map(without_removed, links)) if first_format < 4 else defense
 
 
 def rule_options_meant_in(first_format: int, defense: str) -> Record:
@@ -187,16 +206,6 @@ def upgraded_audit(audit: Record) -> Record:
     return audit
 
 
-def upgraded_state(parts: Mapping[str, Arrays], settings: Mapping[str, Any]) -> dict[str, Arrays]:
-    """A format 1 checkpoint's parts, under today's names."""
-    upgraded = dict(parts)
-    for part, key, prefix in (("defense", "defense", ""), ("gate", "on-alarm", "defense/")):
-        if Spec.parse(settings[key]).name == "thorn":
-            renamed = partial(re.sub, f"^{prefix}client/", f"{prefix}kurtosis/")
-            upgraded[part] = {renamed(name): array for name, array in parts[part].items()}
-    return upgraded
-
-
 def upgraded_app_state(parts: Mapping[str, Arrays]) -> Mapping[str, Arrays]:
     """Up to format 2, which stored no options, KaSA's adapters were taken for plain products.
 
@@ -220,11 +229,16 @@ def may_name_people(summary: Record) -> bool:
 # From checkpoint format 3 on, a pipeline's state holds its format number under this name.
 FORMAT_KEY = "@format"
 _CAP_KEYS = {
-    "first-claim/": "first_claims/",
+    "first-claim/": "earned/",
     "push/": "overshoots/last_updates/",
     "overshot/": "overshoots/clients/",
 }
 _CLASS_KEYS = {"falls/": "classes/falls/", "rises/": "classes/rises/"}
+# What `thorn` remembered up to format 3 and no longer reads.
+_EARLIER_SIGNS = (
+    *("client/", "peak/", "kurtosis/", "cosine/", "ragged/", "lone/", "foreign/", "lessons/"),
+    *("features", "pixels/", "needed/", "useful/", "reach/", "wary"),
+)
 # For each class of state, how its arrays' names began up to format 2, and how they begin now.
 _STATE_KEYS = {
     "CapState": _CAP_KEYS,
@@ -235,19 +249,10 @@ _STATE_KEYS = {
     "FoolsGoldState": {"": "histories/"},
     "IndicatorState": {"seed": "seed", "statistics/": "statistics/"},
     "ThornState": {
-        "peak/": "signs/spiky/",
-        "kurtosis/": "signs/tidy/",
-        "cosine/": "signs/contrary/",
-        "ragged/": "signs/ragged/",
-        "lone/": "peaks/lone/",
-        "foreign/": "peaks/foreign/",
-        "lessons/": "errors/",
-        "features": "features/",
         "out/": "turns_out/",
-        "reach/": "allowances/",
         "told/teacher/": "reported/sole-holder/",
         "told/": "reported/",
-        **{same: same for same in ("pixels/", "needed/", "useful/")},
+        **{gone: f"unused/{gone}" for gone in _EARLIER_SIGNS},
         **_CLASS_KEYS,
     },
 }
@@ -270,7 +275,7 @@ def upgraded_pipeline_state(
 ) -> tuple[Arrays, Arrays]:
     """Up to checkpoint format 2, a rule shared one set of names with the stages that it brought."""
     if FORMAT_KEY in defense:
-        return defense, gate
+        return _with_earned_counts(defense), _with_earned_counts(gate)
     old, old_gate = dict(defense), dict(gate)
     new = _take(old, {"@most-asked": "most_asked", "@last-adapters/": "last_adapters/"})
     new |= _upgraded_chain("defense/", old, parts)
@@ -278,13 +283,17 @@ def upgraded_pipeline_state(
     return new, _take(old_gate, _GATE_KEYS)
 
 
+def _with_earned_counts(state: Arrays) -> Arrays:
+    """Up to format 3, `cap` remembered first claims, and believed a client up to its own."""
+    renamed = partial(re.sub, r"(^counts|/Cap-\d+)/first_claims/", r"\1/earned/")
+    return {renamed(name): array for name, array in state.items()}
+
+
 def _upgraded_chain(prefix: str, shared: dict[str, Any], parts: Parts) -> dict[str, Any]:
     named, new = _take(shared, {"@stage/": "stages/"}), dict[str, Any]()
     # Built-in parts take their arrays first. Each of a user's own parts then gets all the rest.
     for place, kind, is_named in sorted(parts, key=lambda part: not part[1]):
         own = _take(named, {place: ""}) if is_named else shared
-        if kind == "ThornState":
-            new |= _take(own, {"wary": "suspicion"})
         own = _take(own, _STATE_KEYS[kind]) if kind in _STATE_KEYS else own
         new |= {place + name: array for name, array in own.items()}
     return {prefix + name: array for name, array in new.items()}

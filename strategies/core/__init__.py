@@ -2,7 +2,6 @@
 
 from fedthorn.strategies.core.defense import (
     MAJORITY,
-    MANY,
     Defense,
     Outcome,
     by_weight,
@@ -18,7 +17,6 @@ from fedthorn.strategies.core.verdicts import Status, Verdict
 
 __all__ = [
     "MAJORITY",
-    "MANY",
     "Defense",
     "Effect",
     "Layout",

@@ -15,8 +15,6 @@ from fedthorn.strategies.numerics.geometry import clip_factors
 
 # The fewest replies among which one attacker is a minority.
 MAJORITY = 3
-# From so many replies on, each coordinate's quartiles are sound, and no site matters much alone.
-MANY = 16
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,6 @@ class Outcome:
         metrics: Numbers for the round's report.
         notes: Sentences for the round's report.
         protected: False if the rule could not run all of its checks. Say why in a note.
-        suspicion: How much of an attacker's update may have entered the model, where 1 is one
-            ordinary client's and 0 is none. The stage `forget` works harder in proportion. None
-            means that the rule does not look for this.
-        slowed: Whether the rule shortened the step, which `momentum(if_slowed=true)` makes up for.
 
     Example:
         >>> verdicts = [fedthorn.Verdict(fedthorn.Status.REJECTED, "it is too long")] * 3
@@ -47,8 +41,6 @@ class Outcome:
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: Sequence[str] = ()
     protected: bool | None = None
-    suspicion: float | None = None
-    slowed: bool = False
 
 
 Rule = Callable[[Updates, Round[Any]], Outcome]

@@ -127,17 +127,17 @@ def answers(probe: Probe, model: Model, limit: int | None = None) -> NDArray[Any
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def moved(probe: Probe, before: NDArray[Any], after: NDArray[Any]) -> float:
-    """How far `answers` have moved on average, from 0 to 1, or NaN for a broken model.
+def moved(probe: Probe, before: NDArray[Any], after: NDArray[Any]) -> Vector:
+    """How far each of the `answers` has moved, from 0 to 1, or NaN for a broken model.
 
     That is the total variation of probabilities. For other outputs, it is that of two normal
     distributions around them, which are as wide as the outputs vary among the examples.
     """
     if not probe.has_own_loss:
-        return float(np.abs(after - before).sum(axis=1).mean() / 2)
+        return np.asarray(np.abs(after - before).sum(axis=1) / 2, float)
     spread = np.sqrt(before.var(axis=0, dtype=np.float64).sum()) + 1e-12
     distances = np.linalg.norm(after - before, axis=1) / spread
-    return float(np.mean([math.erf(distance / math.sqrt(8)) for distance in distances]))
+    return np.array([math.erf(distance / math.sqrt(8)) for distance in distances])
 
 
 class Source(StrEnum):

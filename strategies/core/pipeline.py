@@ -20,11 +20,10 @@ class KeepModel(Exception):
 
 @dataclass(frozen=True)
 class ChainState:
-    """The state of a rule and of each of its stages, and the rule's latest suspicion."""
+    """The state of a rule and of each of its stages."""
 
     rule: State = field(default_factory=dict)
     stages: Mapping[str, State] = field(default_factory=dict)
-    suspicion: float | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,10 @@ class Pipeline:
         """Where it gets clean examples from, if it uses any."""
         if self.root_samples:
             return Source.REFERENCE
-        uses_examples = self.runs_model or any(part.needs_examples for part in self.parts)
+        parts = self.parts
+        if known.source == Source.CLIENTS:
+            parts = [stage for _, stage, is_explicit in self.stages if is_explicit]
+        uses_examples = self.runs_model or any(part.needs_examples for part in parts)
         return known.source if uses_examples else Source.NONE
 
     def check(self, replies: int) -> None:
@@ -117,10 +119,9 @@ class Pipeline:
             replies = stage.rows(replies)
         self.rule.check(replies)
 
-    def client_step(self, number: int, sampled: int, state: PipelineState) -> Stage | None:
-        """The first stage that any of its stages asks the clients to apply in this round."""
-        suspicion = state.defense.suspicion
-        asked = (stage.client_step(number, sampled, suspicion) for _, stage, _ in self.stages)
+    def client_step(self, number: int, sampled: int) -> Stage | None:
+        """The first stage that one which the user named asks the clients to apply in this round."""
+        asked = (stage.client_step(number, sampled) for _, stage, named in self.stages if named)
         return next(filter(None, asked), None)
 
 

@@ -30,9 +30,6 @@ class Round(Generic[S]):
             named arrays if it has none.
         server_update: Gives the update from training the model on the server's own data.
         known: What the operator stated, in `known.sizes` and `known.vouched`.
-        suspicion: The rule's latest `Outcome.suspicion`. Until the rule has run, that is the last
-            round's.
-        slowed: This round's `Outcome.slowed`, once the rule has run.
 
     Example:
         >>> class Noise(fedthorn.Stage):
@@ -46,8 +43,6 @@ class Round(Generic[S]):
     state: S
     server_update: Callable[[], Vector]
     known: Knowledge = field(default_factory=Knowledge)
-    suspicion: float | None = None
-    slowed: bool = False
 
     @property
     def probe(self) -> Probe | None:
@@ -166,11 +161,11 @@ class Stage(Part):
         """Change the rule's step, in place if need be."""
         return Effect(step)
 
-    def client_step(self, number: int, sampled: int, suspicion: float | None) -> "Stage | None":
+    def client_step(self, number: int, sampled: int) -> "Stage | None":
         """The stage that the `sampled` clients of a round are to apply after training, if any.
 
-        Only fedthorn's own clients are asked, and only where the server has no clean examples.
-        The one stage that they can apply is `forget`.
+        Only fedthorn's own clients are asked, for a stage that the user named, and only where the
+        server has no clean examples. The one stage that they can apply is `forget`.
         """
         return None
 

@@ -146,6 +146,8 @@ def _check_same_run(folder: RunFolder, strategy: DefendedBase) -> None:
             f"another's loop, whose state is not stored. {_ELSEWHERE}"
         )
     before = folder.settings()
+    for key in before.keys() & {"defense", "on-alarm"}:
+        before[key] = migrations.defense_meant_in(summary["first_format"], before[key])
     for key, value in _settings(strategy).items():
         if before.get(key) != value:
             raise InputError(

@@ -84,19 +84,6 @@ def _rank(block: Matrix, pairs: Indices, ranks: Indices, found: Matrix) -> None:
                 found[row, first + lane] = tile[rank, lane]
 
 
-@_compiled(fastmath={"nnan", "nsz"})  # so that min and max are single instructions
-def quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
-    """Sort each value in among its column's three `near` ones, and interpolate the middle two."""
-    found, share = np.empty_like(extra), extra.dtype.type(fraction)
-    for row in range(extra.shape[0]):
-        for column in range(extra.shape[1]):
-            value, middle = extra[row, column], near[1, column]
-            below = min(max(value, near[0, column]), middle)
-            above = min(max(value, middle), near[2, column])
-            found[row, column] = below + share * (above - below) if fraction else below
-    return found
-
-
 @_compiled()
 def scale_by_side(block: Matrix, low: Vector, high: Vector, factors: Vector) -> None:
     """Multiply the values inside a fence by the first factor, and the others by the second.
@@ -186,23 +173,3 @@ def inner_products(block: Matrix) -> Matrix:
         for j in range(i):
             found[i, j] = found[j, i]
     return found[:rows, :rows]
-
-
-@_compiled(fastmath={"reassoc", "nnan", "nsz"})
-def residual_sums(rows: Matrix, centres: Matrix, scales: Matrix, ceiling: float) -> Matrix:
-    """Turn each row into s = ((row - centre) x scale)^2, with one centre for all or one for each.
-
-    With t = min(s, ceiling), each row's column holds sum t, sum t^2, row . centre and |centre|^2.
-    """
-    found, most = np.empty((4, len(rows))), rows.dtype.type(ceiling)
-    for row in range(len(rows)):
-        values, centre, scale = rows[row], centres[row % len(centres)], scales[row % len(scales)]
-        second = fourth = along = length = rows.dtype.type(0)
-        for at in range(len(values)):
-            along, length = along + values[at] * centre[at], length + centre[at] * centre[at]
-            residual = (values[at] - centre[at]) * scale[at]
-            values[at] = square = residual * residual
-            square = min(square, most)
-            second, fourth = second + square, fourth + square * square
-        found[:, row] = second, fourth, along, length
-    return found

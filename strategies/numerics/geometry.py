@@ -1,6 +1,6 @@
 """Small pieces of maths that several defenses share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import ceil, floor
 
 import numpy as np
@@ -89,33 +89,6 @@ def quantiles(block: Matrix, *levels: float) -> list[Vector]:
         below, fraction = by_rank[floor(place)], place % 1
         found.append(below + fraction * (by_rank[ceil(place)] - below) if fraction else below)
     return found
-
-
-def quantiles_with(block: Matrix, extra: Matrix, *levels: float) -> list[Matrix]:
-    """The quantiles that the block would have with one more row, for each row of `extra`."""
-    quantile_with: Callable[[Matrix, Matrix, float], Matrix] = _quantile_with
-    if block.size >= COMPILED_VALUES:
-        from fedthorn.strategies.numerics import compiled
-
-        quantile_with = compiled.quantile_with
-    places = [level * len(block) for level in levels]
-    near = [range(floor(place) - 1, floor(place) + 2) for place in places]
-    known = sorted({rank for ranks in near for rank in ranks if 0 <= rank < len(block)})
-    rows, beyond = (
-        dict(zip(known, ranked(block, known), strict=True)),
-        np.full(block.shape[1], np.inf, block.dtype),
-    )
-    return [
-        quantile_with(
-            extra, np.stack([rows.get(r, -beyond if r < 0 else beyond) for r in ranks]), place % 1
-        )
-        for place, ranks in zip(places, near, strict=True)
-    ]
-
-
-def _quantile_with(extra: Matrix, near: Matrix, fraction: float) -> Matrix:
-    below, above = np.clip(extra, near[0], near[1]), np.clip(extra, near[1], near[2])
-    return below + fraction * (above - below) if fraction else below
 
 
 def fence(block: Matrix, mu: float) -> tuple[Vector, Vector]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from fedthorn.strategies.core import MANY, Updates
+from fedthorn.strategies.core import Updates
 from fedthorn.strategies.core.knowledge import has_loss, losses
 from fedthorn.strategies.core.stage import Effect, Round, Stage, remark
 from fedthorn.strategies.exemptions import LARGE
@@ -13,21 +13,12 @@ from fedthorn.strategies.numerics.arrays import Vector
 from fedthorn.strategies.numerics.geometry import ratio, typical
 from fedthorn.strategies.stages.overshoot import Overshoots, find_overshoots
 
-# No site is believed to hold more than so many times the data of all others together.
-LARGEST_CLAIM = 50
-# Honest updates from equal data differ this much in length.
-USUAL_LENGTHS = 1.5
-GROWTH = 2
-# Under a momentum of 0.9, late steps are this many times as long as the first.
-WITH_MOMENTUM = 10
-COMPARED_PEERS = 5
-
 
 @dataclass(frozen=True)
 class CapState:
-    """`first_claims` holds each client's count in its first turn, or 0 if that was implausible."""
+    """`earned` holds the highest count that each large client has been believed."""
 
-    first_claims: Mapping[str, float] = field(default_factory=dict)
+    earned: Mapping[str, float] = field(default_factory=dict)
     overshoots: Overshoots = field(default_factory=Overshoots)
 
 
@@ -38,10 +29,10 @@ class Cap(Stage):
     A size that the operator stated replaces the claim, and a vouched client's claim stands.
 
     With `earned`, a larger claim is believed as far as the update bears it out. More data means
-    more steps and a longer update, so the cap grows with the square of its length. The claim
-    must be one that the client made in its first turn, in which it agreed with its peers. With
-    labelled reference examples, its model must also do about as well on them as theirs. A client
-    whose update ever pushed the model far past a minimum counts as the median one from then on.
+    more steps and a longer update, so the cap rises to the square of its length, in median lengths.
+    One long update can wreck a model, so it rises at most `times`-fold in a turn, and only if the
+    update agrees with the others and does well on the reference examples. A client whose update
+    ever pushed the model far past a minimum counts as the median one from then on.
     """
 
     times: Annotated[float, Field(ge=1)] = LARGE
@@ -73,29 +64,18 @@ class Cap(Stage):
         if not self.earned:
             return counts, past
 
-        earlier = past.first_claims
-        first_claims = {**dict(zip(updates.ids, claims.tolist(), strict=True)), **earlier}
-        usual = typical(claims)
+        usual, earned = typical(claims), dict(past.earned)
+        lengths = ratio(updates.norms, typical(updates.norms))
         for row in np.flatnonzero(counts < claims).tolist():
-            length = float(ratio(updates.norms[row], typical(updates.norms)))
-            is_plausible = claims[row] <= LARGEST_CLAIM * (counts.sum() - counts[row])
-            client = updates.ids[row]
-            if client not in earlier and not (is_plausible and _agrees(updates, row)):
-                first_claims[client] = 0.0
-            if (
-                is_plausible
-                and claims[row] <= GROWTH * first_claims[client]
-                and USUAL_LENGTHS < length <= WITH_MOMENTUM * claims[row] / usual
-                and _fits_reference(updates, row, round)
-            ):
-                counts[row] = min(claims[row], counts[row] * (length / USUAL_LENGTHS) ** 2)
-        is_long = updates.norms > USUAL_LENGTHS * typical(updates.norms)
-        least = USUAL_LENGTHS if len(updates) < MANY else self.times
-        heavy = is_long & (counts > least * usual) & ~trusted
+            most = max(earned.get(client := updates.ids[row], 0), counts[row])
+            wanted = min(claims[row], usual * lengths[row] ** 2)
+            if wanted > most and _agrees(updates, row) and _fits_reference(updates, row, round):
+                most = earned[client] = min(wanted, self.times * most)
+            counts[row] = min(claims[row], most)
+        heavy = (lengths > 2) & (counts > 2 * usual) & ~trusted
         overshoots = find_overshoots(updates, heavy, round.number, past.overshoots)
-        refuted = np.array([client in overshoots.clients for client in updates.ids]) & ~trusted
-        counts = np.where(refuted, np.minimum(counts, usual), counts)
-        return counts, CapState(first_claims, overshoots)
+        refuted = np.isin(updates.ids, list(overshoots.clients)) & ~trusted
+        return np.where(refuted, np.minimum(counts, usual), counts), CapState(earned, overshoots)
 
     def _capped(self, claims: Vector) -> Vector:
         return np.minimum(claims, self.times * typical(claims))
@@ -110,21 +90,16 @@ def agreements(updates: Updates) -> Vector:
 def _agrees(updates: Updates, row: int) -> bool:
     """Many steps bend an update away from those of few, but not so far as noise lies."""
     cosines = agreements(updates)
-    return bool(cosines[row] > np.median(np.delete(cosines, row)) / 4 - 0.05)
+    return bool(LARGE * cosines[row] > max(0, np.median(np.delete(cosines, row))))
 
 
-@np.errstate(invalid="ignore")
 def _fits_reference(updates: Updates, row: int, round: Round[Any]) -> bool:
-    if not has_loss(round.probe):
+    """Whether its model does as well as that of the largest other client."""
+    if not has_loss(probe := round.probe):
         return True
-    largest = [at for at in np.argsort(-updates.counts, kind="stable") if at != row]
-    own, *others = (
-        losses(round.probe, updates.models[at]).mean() for at in [row, *largest[:COMPARED_PEERS]]
-    )
-    usual = np.median(others)
-    # A probe's own loss may be negative, and has no unit but the spread among the others.
-    allowance = np.median(np.abs(np.subtract(others, usual))) if round.probe.has_own_loss else 0.1
-    return bool(own <= usual + abs(usual) / 4 + allowance)
+    other = next(at for at in np.argsort(-updates.counts, kind="stable") if at != row)
+    own, others = (losses(probe, updates.models[at]).mean() for at in (row, other))
+    return bool(own <= others)
 
 
 def _how(client: str, round: Round[CapState]) -> str:

@@ -1,27 +1,26 @@
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+
+import numpy as np
 
 from fedthorn.config.specs import Positive, Share
-from fedthorn.strategies.core import MANY, Effect, Model, Round, Stage, Updates
-from fedthorn.strategies.core.knowledge import LayerInputs, Probe, answers, moved
+from fedthorn.errors import printable
+from fedthorn.strategies.core import Effect, Model, Round, Stage, Updates
+from fedthorn.strategies.core.knowledge import LayerInputs, Probe
 from fedthorn.strategies.lora.adapter_layers import AdapterLayers
 from fedthorn.strategies.numerics.threads import in_order
-from fedthorn.strategies.stages.reference_fit import FitCheck, UnfitError
+from fedthorn.strategies.stages.forgetting_costs import clients_loss, shift_of_answers
 from fedthorn.strategies.stages.unused_directions import UnusedDirections
 
-# The `shift` for a suspicion of 1.
-SHIFT_PER_SUSPICION = 0.025
-# The multiples of the strength that are tried for a shift, and on how many examples.
-FACTORS, TRIED_EXAMPLES = (250, 80, 25), 128
-# Clients forget in every so many rounds, at this rate. Many of them average out each other's
-# blind spots.
-_PERIOD_AND_RATE = {"many": (2, 0.6), "few": (4, 0.4)}
-# Under a rule that reports its suspicion, they forget whenever it has one. Otherwise many clients
-# then forget with this period, and few clients not at all.
-PERIOD_IF_WATCHED = 4
+# Each client lacks some of what the others know, so they forget rarely, and at half the rate.
+CLIENTS_PERIOD = 4
+# With sound examples, clients would lose less than this share, once the first rounds are past.
+MOST_LOST = 0.2
 
-_ADVICE = (
-    "Check that the reference examples are scaled and encoded as the clients' are, and as varied."
+_UNFIT = (
+    "Not every check could run: forgetting is held back, since the reference examples lack much of "
+    "what most clients' data uses in '{}'. Check that they are scaled and encoded as the clients' "
+    "are, and as varied."
 )
 
 
@@ -45,99 +44,76 @@ class Forget(Stage):
     and the bias keeps the mean output as it was. So a direction fades if it holds less than the
     share `strength` of the inputs' variance. No labels are needed, and nobody is judged.
 
-    The server does this on its reference examples. Without any, fedthorn's own clients do it after
-    training, in some rounds, each on its own data and more gently.
+    `shift` is a round's budget. The rate falls until no class's answers on the examples move by
+    more, and until most clients lose no greater share of what any layer has learned. If they would
+    lose far more, the examples do not fit their data, and a note says so.
 
-    With `shift`, it forgets far harder: as hard as moves the examples' class probabilities by at
-    most that much. This costs accuracy, so forget_layers default it happens only while the rule
-    reports a suspicion, as `thorn` does.
-
-    Where the clients' updates show that the server's examples do not fit their data, nothing is
-    forgotten, and a note says so.
+    Where the server has no examples and the user names this stage, fedthorn's own clients apply it
+    after training in every fourth round, each on its own data.
     """
 
     strength: Positive = 2e-5
     rate: Share = 1.0
-    shift: Positive | None = None
+    shift: Positive | None = 0.02
     needs_examples = True
     state_type = ForgetState
 
     def on_model(self, model: Model, updates: Updates, round: Round[ForgetState]) -> Effect[Model]:
-        if round.probe is None:
+        if (probe := round.probe) is None:
             return Effect(model)
-        past = round.state
-        start = past.start or {
-            name: updates.base[name].copy() for name in updates.layout.parameters
-        }
-        fit = FitCheck(model, updates, past.is_unfit, is_first=not past.start)
-        try:
-            changed = self._for_suspicion(round.suspicion).changes(model, start, round.probe, fit)
-        except UnfitError as why:
-            note = f"Not every check could run: forgetting is off, since {why}. {_ADVICE}"
-            notes = [] if past.is_unfit else [note]
-            return Effect(model, state=ForgetState(start, True), notes=notes, protected=False)
-        return Effect({**model, **changed}, state=ForgetState(start), notes=fit.notes[:1])
+        names, past = updates.layout.parameters, round.state
+        start = past.start or {name: updates.base[name].copy() for name in names}
+        plain, losses = AdapterLayers(model, start), {"": 0.0}
+        # Under secure aggregation each reply is the sum, which soon holds little but a backdoor.
+        are_evidence = np.ptp(updates.norms) or past.is_unfit or not past.start
 
-    def client_step(self, number: int, sampled: int, suspicion: float | None) -> "Forget | None":
-        if not clients_forget(number, sampled, suspicion):
-            return None
-        if suspicion:
-            return self._for_suspicion(suspicion)
-        return replace(self, rate=_period_and_rate(sampled)[1] * self.rate)
+        def held_back(unused: UnusedDirections, changed: Model) -> Model:
+            if not (self.shift and are_evidence):
+                return changed
+            losses[unused.layer.weight] = lost = clients_loss(unused, plain, changed, updates)
+            return _towards(changed, plain.model, self.shift / max(lost, self.shift))
 
-    def changes(
-        self, model: Model, start: Model, probe: Probe, fit: FitCheck | None = None
-    ) -> Model:
-        """The arrays that forgetting changes. Layers that are not in `start` stay as they are.
+        changed = self._within_shift(self._forgotten(plain, probe, held_back), plain, probe)
+        worst = max(sorted(losses), key=losses.__getitem__)
+        is_unfit = losses[worst] > max(MOST_LOST, 1 / (1 + round.number))
+        return Effect(
+            {**model, **changed},
+            state=ForgetState(start, is_unfit),
+            notes=[_UNFIT.format(printable(worst))] if is_unfit and not past.is_unfit else [],
+            protected=False if is_unfit else None,
+        )
 
-        A client needs no `fit`, since it forgets on the very data that it trained on.
-        """
+    def client_step(self, number: int, sampled: int) -> "Forget | None":
+        return None if number % CLIENTS_PERIOD else replace(self, rate=self.rate / 2, shift=None)
+
+    def changes(self, model: Model, start: Model, probe: Probe) -> Model:
+        """What a client changes, with no budget: it forgets on the very data that it trained on."""
         plain = AdapterLayers(model, start)
-        layers = [layer for layer in probe.layer_inputs(model) if layer.weight in plain.start]
+        return plain.as_adapters(self._forgotten(plain, probe, lambda _, changed: changed))
 
-        def forget_layer(how: Forget, layer: LayerInputs) -> Model:
-            hard = how.shift is not None
-            unused = UnusedDirections(layer, how.strength, cautious=not hard)
-            forget = partial(unused.forget, share=how.rate)
-            if fit is None:
-                return forget(plain.model, plain.start)
-            return fit.forget_layer(layer, plain.model, plain.start, forget, hard=hard)
+    def _forgotten(
+        self, plain: AdapterLayers, probe: Probe, then: Callable[[UnusedDirections, Model], Model]
+    ) -> Model:
+        """Layers that are not in the start stay as they are."""
 
-        def forget_layers(how: Forget) -> Model:
-            changed = in_order(partial(forget_layer, how), layers)
-            return plain.as_adapters({name: a for arrays in changed for name, a in arrays.items()})
+        def of(layer: LayerInputs) -> Model:
+            unused = UnusedDirections(layer, self.strength)
+            return then(unused, unused.forget(plain.model, plain.start, self.rate))
 
-        gentle = replace(self, shift=None)
-        if self.shift is None or (fit and fit.failed_before):
-            return forget_layers(gentle)
-        if fit and fit.is_first:
-            forget_layers(gentle)  # which tells best whether the examples fit
-        before = answers(probe, model, TRIED_EXAMPLES)
-        for factor in FACTORS:
-            try:
-                changed = forget_layers(replace(self, strength=factor * self.strength))
-            except UnfitError as why:
-                if fit:
-                    fit.notes.append(f"Forgetting was held back, since otherwise {why}.")
-                continue
-            if factor == FACTORS[-1]:
-                return changed
-            after = answers(probe, {**model, **changed}, TRIED_EXAMPLES)
-            if moved(probe, before, after) <= self.shift:
-                return changed
-        return forget_layers(gentle)
+        layers = [layer for layer in probe.layer_inputs(plain.real) if layer.weight in plain.start]
+        return {name: array for own in in_order(of, layers) for name, array in own.items()}
 
-    def _for_suspicion(self, suspicion: float | None) -> "Forget":
-        if not suspicion:
-            return self
-        return replace(self, shift=self.shift or suspicion * SHIFT_PER_SUSPICION)
+    def _within_shift(self, changed: Model, plain: AdapterLayers, probe: Probe) -> Model:
+        if not (changed and self.shift):
+            return plain.as_adapters(changed)
+        share, shift_of = 1.0, shift_of_answers(probe, plain.real)
+        while share >= min(self.shift, 1):
+            tried = plain.as_adapters(_towards(changed, plain.model, share))
+            if (shift := shift_of({**plain.real, **tried})) <= self.shift:
+                return tried
+            share *= self.shift / shift / 2
+        return {}
 
 
-def clients_forget(number: int, sampled: int, suspicion: float | None) -> bool:
-    if suspicion is not None:
-        return bool(suspicion) or (sampled >= MANY and not number % PERIOD_IF_WATCHED)
-    return not number % _period_and_rate(sampled)[0]
-
-
-def _period_and_rate(sampled: int) -> tuple[int, float]:
-    return _PERIOD_AND_RATE["many" if sampled >= MANY else "few"]
+def _towards(changed: Model, model: Model, share: float) -> Model:
+    return {name: model[name] + share * (array - model[name]) for name, array in changed.items()}

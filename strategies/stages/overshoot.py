@@ -10,12 +10,13 @@ from itertools import compress
 import numpy as np
 
 from fedthorn.strategies.core import State, Updates
+from fedthorn.strategies.exemptions import SIDE
 from fedthorn.strategies.numerics.arrays import Mask
 from fedthorn.strategies.numerics.geometry import cosines, typical
 
-SAMPLE = 4096
-# Peers with other data push back too, but no harder than before, and the site repeats itself.
-OPPOSED, NORM_GROWTH, REVERSED = -0.25, 2.0, -0.5
+# A cosine. Peers with other data push back too, but not twice as hard as before, and the site
+# itself does not turn round.
+OPPOSED = -0.25
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def find_overshoots(updates: Updates, heavy: Mask, number: int, past: Overshoots
     watched = np.array([client in past.last_updates for client in updates.ids])
     if not (rows := np.flatnonzero((heavy | watched) & ~found)).size or len(updates) < 2:
         return past
-    sample = updates.sampled(SAMPLE, np.random.default_rng(0)).dense()
+    sample = updates.sampled(SIDE**2, np.random.default_rng(0)).dense()
     last_updates = dict(past.last_updates)
     for row in rows:
         client = updates.ids[row]
@@ -47,7 +48,7 @@ def find_overshoots(updates: Updates, heavy: Mask, number: int, past: Overshoots
             peers = np.median(np.delete(sample, row, axis=0), axis=0)
             three = np.array([last[2:], peers, sample[row]])
             _, by_peers, by_itself = cosines(three @ three.T)[0]
-            if by_peers < OPPOSED and (usual > NORM_GROWTH * last[1] or by_itself < REVERSED):
+            if by_peers < OPPOSED and (usual > 2 * last[1] or by_itself < OPPOSED):
                 found[row] = True
         pushes = heavy[row] and not found[row]
         last_updates[client] = np.r_[number, usual, sample[row] if pushes else ()]

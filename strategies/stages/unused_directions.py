@@ -18,8 +18,6 @@ Array = NDArray[Any]
 
 # The share of a new input that the examples may leave unexplained before forgetting slows down.
 UNEXPLAINED = 0.25
-# Beyond this many rows, solving takes half the time of an inverse.
-LARGEST_INVERTED = 1024
 # An audit uses each layer's inverse many times, so it takes no more directions than this.
 MOST_AUDITED = 1000
 
@@ -27,17 +25,13 @@ MOST_AUDITED = 1000
 class UnusedDirections:
     """Of one layer. A direction is unused if it has under the share `strength` of the variance.
 
-    Args:
-        centred: Whether the inputs' mean is taken out, and the bias keeps the mean output as it
-            was. Otherwise the mean counts as a direction that is used.
-        cautious: Whether less counts as unused where the examples are too few to tell.
+    If `centred`, the inputs' mean is taken out, the bias keeps the mean output as it was, and less
+    counts as unused where the examples are too few to tell. Otherwise the mean is a used direction.
     """
 
-    def __init__(
-        self, layer: LayerInputs, strength: float, *, centred: bool = True, cautious: bool = False
-    ) -> None:
+    def __init__(self, layer: LayerInputs, strength: float, *, centred: bool = True) -> None:
         self.layer, self.strength, self.centred = layer, strength, centred
-        self._projection = cache(partial(_projection, layer.rows, strength, centred, cautious))
+        self._projection = cache(partial(_projection, layer.rows, strength, centred))
 
     def part(self, change: Array, share: float = 1) -> Array:
         """A `share` of the unused part of a change to the weight, in the weight's shape."""
@@ -46,7 +40,7 @@ class UnusedDirections:
             uses = np.bincount(rows, minlength=len(change)) / len(rows)
             fading = (share * self.strength / (uses + self.strength)).astype(np.float32)
             return np.asarray(fading[:, None] * change)
-        lost = share * self._projection()(self._as_matrix(change))
+        lost = share * self._projection()(self.as_matrix(change))
         return lost.T if self.layer.transposed else lost.reshape(change.shape)
 
     @np.errstate(over="ignore", invalid="ignore")
@@ -59,11 +53,12 @@ class UnusedDirections:
         lost = self.part(learned, share)
         changed = {weight: model[weight] - lost}
         if self.centred and bias and bias in start:
-            changed[bias] = model[bias] + self._as_matrix(lost) @ rows.mean(axis=0)
+            changed[bias] = model[bias] + self.as_matrix(lost) @ rows.mean(axis=0)
         # A model that is diverging is left as it is, so that the run can name that cause.
         return changed if all(np.isfinite(array).all() for array in changed.values()) else {}
 
-    def _as_matrix(self, weight: Array) -> Array:
+    def as_matrix(self, weight: Array) -> Array:
+        """Outputs x inputs."""
         return weight.T if self.layer.transposed else weight.reshape(len(weight), -1)
 
 
@@ -87,9 +82,7 @@ def forget_all(
     return {**model, **{name: array.astype(model[name].dtype) for name, array in changed.items()}}
 
 
-def _projection(
-    rows: Array, strength: float, centred: bool, cautious: bool
-) -> Callable[[Array], Array]:
+def _projection(rows: Array, strength: float, centred: bool) -> Callable[[Array], Array]:
     """From a matrix of outputs x inputs to its unused part."""
     count, width = rows.shape
     rows = rows - rows.mean(axis=0) if centred else rows
@@ -102,10 +95,6 @@ def _projection(
     if not centred:  # the floor is what float32 can resolve
         ridge = max(strength * count * rows.var(axis=0, dtype=float).sum(), 1e-7 * total)
     gram[np.diag_indices_from(gram)] += ridge
-    if len(gram) > LARGEST_INVERTED and count > width:
-        return lambda change: np.asarray(ridge * np.linalg.solve(gram, change.T).T, np.float32)
-    if len(gram) > LARGEST_INVERTED and not cautious:
-        return lambda change: change - np.linalg.solve(gram, rows @ change.T).T.astype("f4") @ rows
     inverse = np.linalg.inv(gram)
     if count > width:
         inverse *= ridge
@@ -113,5 +102,5 @@ def _projection(
     # Too few examples leave much of a clean input outside their span, and that must not fade fast.
     # The diagonal gives each example's distance from the span of the others.
     distances = 1 / np.maximum(np.diag(inverse) - 1 / (count * ridge), 1 / total)
-    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2) if cautious else 1
+    caution = min(1, float(UNEXPLAINED * total / distances.sum()) ** 2) if centred else 1
     return lambda change: caution * (change - (change @ rows.T @ inverse).astype("f4") @ rows)

@@ -66,7 +66,7 @@ def test_a_model_may_give_several_outputs_and_a_loss_one_for_each_example():
 def test_answers_that_move_by_their_own_spread_move_as_two_normal_distributions_do():
     probe, shifted = survival(), MODEL | {"bias": np.float32([0.5 + RISK.std()])}
     before, after = answers(probe, MODEL), answers(probe, shifted)
-    assert moved(probe, before, after) == pytest.approx(0.3829, abs=1e-3)
+    assert moved(probe, before, after).mean() == pytest.approx(0.3829, abs=1e-3)
 
 
 def test_hard_forgetting_moves_a_risk_no_further_than_it_may():
@@ -77,8 +77,9 @@ def test_hard_forgetting_moves_a_risk_no_further_than_it_may():
     learned = MODEL | {"weight": np.float32([[1, 0.2, 1, 5]])}
 
     def distance(shift):
-        kept = aggregate(f"fedavg+forget(shift={shift})", base, [learned], reference=probe).model
-        return moved(probe, answers(probe, learned), answers(probe, kept))
+        spec = f"fedavg+forget(strength=0.005, shift={shift})"
+        kept = aggregate(spec, base, [learned], reference=probe).model
+        return moved(probe, answers(probe, learned), answers(probe, kept)).mean()
 
     assert 0 < distance(0.02) <= 0.02 < distance(0.5)
 

@@ -5,12 +5,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import expit
 from sklearn.linear_model import Ridge
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedthorn import InputError, Reference, RobustStrategy, aggregate
 from fedthorn.launch.preflight import preflight
+from fedthorn.strategies.chains import make_defense
+from fedthorn.strategies.stages.forget import Forget
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.tasks.reference_examples import reference_examples
 from tests.data.support import write_shapes
@@ -26,7 +29,7 @@ def moved(base, seed=0):
     return {name: (a + rng.normal(size=a.shape)).astype(a.dtype) for name, a in base.items()}
 
 
-def after_forgetting(module, inputs, spec="fedavg+forget"):
+def after_forgetting(module, inputs, spec="fedavg+forget(shift=none)"):
     base = arrays_of(module)
     model = moved(base)
     return base, model, aggregate(spec, base, [model], reference=Reference(module, inputs)).model
@@ -38,7 +41,9 @@ def test_forgetting_is_a_ridge_regression_on_what_the_layer_learned(make, count,
     rng, module = np.random.default_rng(seed), make()
     inputs = 3 + rng.normal(size=(count, 3)) @ rng.normal(size=(3, 30))
     inputs += rng.normal(0, 0.05, inputs.shape)
-    base, model, result = after_forgetting(module, inputs, "fedavg+forget(strength=0.002)")
+    base, model, result = after_forgetting(
+        module, inputs, "fedavg+forget(strength=0.002, shift=none)"
+    )
     turn = np.transpose if isinstance(module, Conv1D) else np.asarray
     learned = {name: model[name] - base[name] for name in base}
     ridge = Ridge(0.002 * count * inputs.var(axis=0).sum())
@@ -71,21 +76,36 @@ def test_a_word_that_no_example_holds_goes_back_to_where_it_started():
     np.testing.assert_allclose(result["weight"][[0, 1, 3]], model["weight"][[0, 1, 3]], atol=1e-3)
 
 
-@pytest.mark.parametrize("count", [20, 80])
-def test_a_large_layers_shortcut_forgets_the_same(monkeypatch, count):
-    module, inputs = nn.Linear(30, 4), np.random.default_rng(0).normal(size=(count, 30))
-    base, model, inverted = after_forgetting(module, inputs, "fedavg+forget(shift=1)")
-    monkeypatch.setattr("fedthorn.strategies.stages.unused_directions.LARGEST_INVERTED", 0)
-    solved = after_forgetting(module, inputs, "fedavg+forget(shift=1)")[2]
-    np.testing.assert_allclose(solved["weight"], inverted["weight"], atol=1e-5)
-    assert abs(solved["weight"] - model["weight"]).max() > 0.01 * abs(base["weight"]).max()
+def test_forgetting_moves_no_class_past_its_budget_however_rare():
+    """Only the rare class uses the second input, so a hard forgetting would take all of it."""
+    inputs = np.c_[np.random.default_rng(0).normal(size=300), np.arange(300) < 3]
+    labels, module = inputs[:, 1].astype(int), nn.Linear(2, 2)
+    base = {name: 0 * array for name, array in arrays_of(module).items()}
+    model = {"weight": np.float32([[0, 0], [0, 8]]), "bias": np.float32([4, 0])}
+
+    def lost_by_rare_class(options):
+        reference, spec = Reference(module, inputs, labels), f"fedavg+forget({options})"
+        kept = aggregate(spec, base, [model], reference=reference).model
+        return expit(4) - expit(np.diff(kept["weight"] @ inputs[0] + kept["bias"]).item())
+
+    assert lost_by_rare_class("strength=0.1, shift=none") > 0.9
+    assert 0 < lost_by_rare_class("strength=0.003") <= 0.02
+    assert 0.02 < lost_by_rare_class("strength=0.003, shift=0.1") <= 0.1
+    assert lost_by_rare_class("strength=0.1") <= 0.02
+
+
+def test_clients_forget_in_every_fourth_round_and_only_if_the_stage_is_named():
+    named, own = make_defense("thorn+forget"), make_defense("thorn")
+    asked = [named.client_step(number, 5) for number in range(1, 9)]
+    assert asked == [None, None, None, Forget(2e-5, rate=0.5, shift=None)] * 2
+    assert own.client_step(4, 5) is None
 
 
 def test_examples_that_explain_little_forget_slowly():
     inputs = np.random.default_rng(0).normal(size=(5, 200))
     base, model, result = after_forgetting(nn.Linear(200, 4), inputs)
     kept = np.linalg.norm(result["weight"] - base["weight"])
-    assert 0.9 < kept / np.linalg.norm(model["weight"] - base["weight"]) < 1
+    assert 0.9 < kept / np.linalg.norm(model["weight"] - base["weight"]) < 0.99
 
 
 def test_the_start_is_the_first_rounds_model_and_the_users_module_is_left_alone():
@@ -120,7 +140,7 @@ def test_a_large_claim_needs_a_model_that_fits_the_labelled_examples():
         )
 
     reference, biased = Reference(module, inputs, [0, 1]), np.array([[3.0, 1], [-3, -1]])
-    assert weight(20 * right, reference=reference) == weight(biased) == pytest.approx(0.9)
+    assert weight(20 * right, reference=reference) == weight(biased) == pytest.approx(0.75)
     assert weight(biased, reference=reference) == pytest.approx(0.5)
 
 
@@ -186,7 +206,7 @@ def test_a_folder_of_the_users_own_is_numbered_by_the_runs_classes(tmp_path):
 def test_a_run_forgets_with_what_it_has_says_which_and_resumes_to_the_same_bytes(
     tmp_path, reference, clients, knowledge
 ):
-    def run(name, rounds, defense="thorn"):
+    def run(name, rounds, defense="thorn+forget"):
         settings = {"clients": clients, "fraction_train": 1.0, "local_epochs": 1, "device": "cpu"}
         settings["samples_per_client"] = 180 // clients
         return run_here(

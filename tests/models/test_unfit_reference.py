@@ -60,14 +60,17 @@ def with_cells(place, value):
         pytest.param(with_cells(np.s_[:, 5], 300 * CLEAN[:, 5]), id="another unit"),
         pytest.param(with_cells(np.s_[:, 5], 999), id="a code for a missing column"),
         pytest.param(with_cells(np.s_[7, 5], -99999), id="a code for a missing cell"),
+        pytest.param(with_cells(np.s_[:, 1], 0), id="a column of zeros"),
         pytest.param(CLEAN[:2].repeat(100, 1), id="copies of two rows"),
     ],
 )
-def test_forgetting_stops_and_says_so_before_it_wrecks_the_model(examples, defense):
+def test_forgetting_is_held_back_and_says_so_before_it_wrecks_the_model(examples, defense):
     accuracy, _, reports = federate(examples, defense)
     assert accuracy > 0.9
     assert not reports[-1].protected
-    assert sum("forgetting is off" in note for report in reports for note in report.notes) == 1
+    assert (
+        sum("forgetting is held back" in note for report in reports for note in report.notes) == 1
+    )
 
 
 @pytest.mark.parametrize(("attackers", "trigger"), [(1, 4), (2, 4), (2, 40)])

@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 
 from fedthorn.detectors.gate.training.tables import Table
 from fedthorn.runs.folder import RunFolder
+from fedthorn.strategies.chains import make_defense
+from fedthorn.strategies.snapshots import restored
 from tests.runs.own_app import STRATEGIES, train
 from tests.support import OLD, TINY, assert_same_model, fedthorn, typed
 
@@ -28,7 +30,7 @@ def assert_reached(run):
 
 
 @pytest.mark.parametrize("name", ["thorn", "thorn-many", "stages", "gate", "flare", "table"])
-def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, name):
+def test_a_run_reports_and_resumes(old, name):
     run = RunFolder(old / name)
     before = run.records()
     fedthorn("report", run.path)
@@ -37,15 +39,28 @@ def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, na
     assert "damaged" not in page
     moved = f"dataset={old / 'visits.csv'}" if name == "table" else f"plugin-dir={OLD}"
     fedthorn("run", "--out", run.path, "--resume", "rounds=6", moved)
-    assert_reached(run.path)
+    if name in ("gate", "flare"):  # the others go on under today's thorn or forget
+        assert_reached(run.path)
+    assert len(run.records()) == 6
     assert run.records()[:3] == before
     assert run.damage() == []
 
 
 @pytest.mark.parametrize("name", ["adam", "gate"])
-def test_an_own_app_resumes_to_the_model_that_its_release_reached(old, name):
-    train(STRATEGIES[name](out=old / f"own-{name}", seed=1, resume=True))
-    assert_reached(old / f"own-{name}")
+def test_an_own_app_resumes(old, name):
+    run = RunFolder(old / f"own-{name}")
+    before = run.records()
+    train(STRATEGIES[name](out=run.path, seed=1, resume=True))
+    assert (run.records()[:2], len(run.records()), run.damage()) == (before, 4, [])
+
+
+@pytest.mark.parametrize("name", ["thorn", "stages"])
+def test_the_stages_find_what_they_remembered(old, name):
+    run = RunFolder(old / name)
+    parts = run.last_checkpoint().parts
+    stages = restored(make_defense(run.config().defense), parts).defense.stages
+    assert stages["Momentum-1"]["last_step"].any()
+    assert any(array.startswith("start/") for array in stages["Forget-1"])
 
 
 def test_a_model_of_a_table_answers_as_it_did(old):

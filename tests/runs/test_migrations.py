@@ -33,7 +33,7 @@ def test_every_later_key_says_what_its_absence_meant():
 
 
 @pytest.mark.parametrize("name", ["thorn", "gate", "foolsgold"])
-def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, name):
+def test_a_run_reports_and_resumes(old, name):
     run = RunFolder(old / name)
     before = run.records()
     fedthorn("report", run.path)
@@ -42,16 +42,10 @@ def test_a_run_reports_and_resumes_to_the_model_that_its_release_reached(old, na
     assert "in 2 rounds" in page
     assert "damaged" not in page
     fedthorn("run", "--out", run.path, "--resume", "rounds=4", HERE)
-    assert_reached(run.path, name)
-    assert run.records()[:2] == before
+    if name != "thorn":  # which goes on under today's rule
+        assert_reached(run.path, name)
+    assert (run.records()[:2], len(run.records())) == (before, 4)
     assert run.damage() == []
-
-
-def test_thorn_finds_all_that_it_remembered(old):
-    fedthorn("run", "--out", old / "thorn", "--resume", "rounds=3", HERE)
-    state = RunFolder(old / "thorn").last_checkpoint().parts["defense"]
-    turns = {name: array[-1] for name, array in state.items() if "signs/tidy/" in name}
-    assert list(turns.values()) == pytest.approx([1 + 0.7 + 0.7**2] * 6)
 
 
 def test_a_stored_config_repeats_its_run(old):

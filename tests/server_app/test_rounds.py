@@ -172,19 +172,18 @@ def test_a_clients_words_are_not_taken_for_divergence(tmp_path):
     assert "diverged" not in str(failure.value)
 
 
-def test_a_backdoor_too_weak_to_name_among_small_sites_is_flipped_away(tmp_path):
+def test_two_accomplices_among_small_sites_are_stopped_without_a_reference(tmp_path):
     setting = {"clients": 8, "fraction_train": 1.0, "partition": "iid", "rounds": 10}
     setting |= {"attack": "cba", "malicious_fraction": 0.25, "reference": 0}
-    flipped, plain = (
-        run_here(tmp_path / mu, defense=f"thorn(forget=none, mu={mu})", **setting).summary()
-        for mu in ("auto", "none")
+    judged, plain = (
+        run_here(tmp_path / limit, defense=f"thorn(limit={limit})", **setting).summary()
+        for limit in ("auto", "none")
     )
-    assert flipped["attack_success"] < 0.1 < 0.4 < plain["attack_success"]
+    assert judged["attack_success"] < 0.1 < 0.4 < plain["attack_success"]
 
 
-def test_hard_forgetting_makes_a_suspect_among_three_sites_show_itself(tmp_path):
-    """Seed 0 is marginal: on some processors the attacker gets back in, and reaches 0.64."""
+def test_a_backdoor_among_three_sites_is_stopped(tmp_path):
     setting = {"clients": 3, "partition": "iid", "rounds": 10, "malicious_fraction": 0.25}
     runs = [run_here(tmp_path / str(n), attack="cba", seed=n, **setting) for n in range(3)]
-    assert np.median([run.summary()["attack_success"] for run in runs]) < 0.15
+    assert max(run.summary()["attack_success"] for run in runs) < 0.15
     assert [run.summary()["detection_precision"] for run in runs] == [1, 1, 1]

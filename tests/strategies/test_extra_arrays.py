@@ -16,7 +16,7 @@ from tests.support import Grid, content
 COUNTS = (50, 60, 70, 80, 90, 60, 70)
 GOALS = [goal[0] for goal in Sites(COUNTS).goals]
 WRAPPERS = [
-    lambda strategy: Defended(strategy, "thorn(mu=none, momentum=0)"),
+    lambda strategy: Defended(strategy, "thorn(momentum=0)"),
     lambda strategy: Defended(strategy, "median"),
     lambda strategy: Defended(strategy, "clip+fedavg"),
     AnomalyGate,

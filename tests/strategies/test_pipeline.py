@@ -179,7 +179,9 @@ def test_the_papers_unbounded_form_is_an_option_and_unprotected(name):
     assert "Not every check could run" in outcome.report.notes[0]
 
 
-@pytest.mark.parametrize("spec", ["thorn(clip=auto, limit=auto, mu=AUTO)", "feddlad(iqr=auto)"])
+@pytest.mark.parametrize(
+    "spec", ["thorn(clip=auto, limit=auto, momentum=AUTO)", "feddlad(iqr=auto)"]
+)
 def test_auto_means_the_default(spec):
     models = trained(BASE, 9)
     models[0]["out.weight"] += 50

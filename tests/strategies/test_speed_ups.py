@@ -4,7 +4,6 @@ import gc
 import tracemalloc
 import weakref
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from fedthorn.strategies.core.validation import Submission, admit
 from fedthorn.strategies.defenses.feddlad import outlier_factors
 from fedthorn.strategies.flower.wire import decode, encode
 from fedthorn.strategies.numerics.compiled import ranked_by_network
-from fedthorn.strategies.numerics.geometry import NETWORK_ROWS, quantiles_with
+from fedthorn.strategies.numerics.geometry import NETWORK_ROWS
 from fedthorn.strategies.numerics.linear import Blend
 from tests.strategies.test_feddlad import dense_feddlad
 from tests.support import Grid, content, network, one_round, run_here, trained
@@ -43,16 +42,6 @@ def test_the_network_sorts_every_column_of_zeros_and_ones(rows):
     """By the zero-one principle, it then sorts anything."""
     block = (np.arange(2**rows) >> np.arange(rows)[:, None] & 1).astype(float)
     np.testing.assert_array_equal(ranked_by_network(block, tuple(range(rows))), np.sort(block, 0))
-
-
-@pytest.mark.parametrize("compiled_from", [0, 10**9])
-@given(st.integers(1, 12), st.integers(0, 1000))
-def test_quantiles_with_one_more_row_are_numpys(compiled_from, rows, seed):
-    rng, levels = np.random.default_rng(seed), (0, 0.25, 0.5, 0.75, 1)
-    block, extra = rng.normal(size=(rows, 9)).round(1), rng.normal(size=(3, 9)).round(1)
-    expected = np.stack([np.quantile([*block, row], levels, axis=0) for row in extra], axis=1)
-    with patch("fedthorn.strategies.numerics.geometry.COMPILED_VALUES", compiled_from):
-        np.testing.assert_allclose(quantiles_with(block, extra, *levels), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["float32", ">f8", "int64", "bool"])

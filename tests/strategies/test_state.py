@@ -53,24 +53,24 @@ class Counting(Stage):
 
     def on_step(self, step, updates, round):
         last = (round.state.last or 0) + 1
-        note = f"{last} {round.suspicion} {round.slowed}"
+        note = str(last)
         return Effect(step, state=replace(round.state, last=last), notes=[note])
 
 
-def test_a_stage_hears_the_rule_and_has_its_own_state():
-    class Suspicious(Defense):
+def test_a_stage_has_its_own_state():
+    class Counted(Defense):
         stages = (Counting(),)
 
         def __call__(self, updates, round):
             assert round.state.keys() <= {"last"}
             state = {"last": round.state.get("last", 0) + np.array(10)}
-            return median(updates, round, state=state, suspicion=float(state["last"]), slowed=True)
+            return median(updates, round, state=state)
 
-    for defense in (Suspicious(), [Suspicious(), Counting()]):
+    for defense in (Counted(), [Counted(), Counting()]):
         first = aggregate(defense, ZERO, ONES)
         second = aggregate(defense, ZERO, ONES, state=first.state)
-        assert second.report.notes[-1] == "2.0 20.0 True"
-    assert aggregate([median, Counting()], ZERO, ONES).report.notes[-1] == "1 None False"
+        assert second.report.notes[-1] == "2.0"
+    assert aggregate([median, Counting()], ZERO, ONES).report.notes[-1] == "1"
 
 
 def test_a_users_own_state_of_an_earlier_release_comes_back():
@@ -105,12 +105,12 @@ def test_hooks_and_declarations_count_without_a_base_class():
 
 
 def train(defense):
-    """Five small sites, so that thorn flips. From the second round, the first undoes the others."""
+    """From the second round, the first of five sites undoes the others."""
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(30, 24), torch.nn.ReLU(), torch.nn.Linear(24, 3))
     reference = Reference(net, torch.randn(200, 30) * torch.logspace(0, -2, 30))
     model = {name: tensor.numpy().copy() for name, tensor in net.state_dict().items()}
-    rng, state, suspicions = np.random.default_rng(1), None, []
+    rng, state = np.random.default_rng(1), None
     steps = {name: rng.normal(0, 0.02, array.shape) for name, array in model.items()}
     for first in (1, -1, -1, -1):
         replies = [
@@ -119,12 +119,11 @@ def train(defense):
         ]
         result = aggregate(defense, model, replies, [100] * 5, state=state, reference=reference)
         model, state = result.model, result.state
-        suspicions.append(float(state["defense/suspicion"]))
-    assert any(suspicions)
+    assert result.report.excluded
     return model
 
 
 def test_naming_thorns_own_stages_changes_nothing():
-    model, momentum = train("thorn"), "momentum(beta=0.5, if_slowed=true, otherwise=0.3)"
+    model, momentum = train("thorn"), "momentum(beta=0.3)"
     for spec in ("thorn+forget", f"thorn+{momentum}+forget", "cap(earned=true)+thorn"):
         assert_same_model(train(spec), model)

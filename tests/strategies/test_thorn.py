@@ -1,205 +1,264 @@
+"""thorn's formulas, on made-up updates. test_unlike_sites.py has real training."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 from scipy.spatial.distance import cosine
 
 from fedthorn import InputError, Thorn, aggregate
+from fedthorn.strategies.core.validation import Submission, receive
+from fedthorn.strategies.defenses.thorn.samples import draw_samples
+from fedthorn.strategies.defenses.thorn.signs import SIGNS
 from tests.support import content, network, one_round, trained
 
-SIZE = 3000
-BASE = np.zeros(SIZE)
+SHAPES = {"first": (24, 30), "second": (20, 24), "output": (5, 20)}
+BASE = {
+    f"{name}.{part}": np.zeros(shape[:axes])
+    for name, shape in SHAPES.items()
+    for part, axes in (("weight", 2), ("bias", 1))
+}
 
 
-def honest(seed, clients=20):
-    rng = np.random.default_rng(seed)
-    drift = np.random.default_rng(0).normal(0, 0.5, SIZE)
-    return (drift + rng.logistic(0, 0.6, (clients, SIZE))) * rng.uniform(0.7, 1.3, (clients, 1))
+def honest(seed, clients=10):
+    """Each update is a sum of (error x input), over examples of its own and some that all have."""
+
+    def update(rng):
+        arrays = {}
+        for name, shape in SHAPES.items():
+            errors, inputs = (rng.normal(size=(40, side)) for side in shape)
+            arrays |= {f"{name}.weight": errors.T @ inputs, f"{name}.bias": errors.sum(axis=0)}
+        return arrays
+
+    rng, common = np.random.default_rng([1, seed]), update(np.random.default_rng(0))
+    return [plus(update(rng), common) for _ in range(clients)]
 
 
-def spiky(updates):
-    updates = updates.copy()
-    updates[:3, :2] += 30
-    return updates
+def plus(update, other, times=1):
+    return {name: array + times * other.get(name, 0) for name, array in update.items()}
 
 
-def tidy(updates):
-    updates = updates.copy()
-    q1, q3 = np.percentile(updates, [25, 75], axis=0)
-    updates[:3] = np.clip(updates[:3], q1, q3)
-    return updates
+def times(update, factor):
+    return {name: factor * array for name, array in update.items()}
+
+
+def lone(updates):
+    rng = np.random.default_rng(2)
+    push = {f"{n}.weight": np.outer(*map(rng.normal, (0, 0), (1, 1), s)) for n, s in SHAPES.items()}
+    return [plus(updates[0], push, 20), *updates[1:]]
+
+
+def allied(updates):
+    push = {"second.weight": np.random.default_rng(2).normal(size=SHAPES["second"])}
+    return [plus(updates[0], push, 7), plus(updates[1], push, 7), *updates[2:]]
 
 
 def contrary(updates):
-    return updates * np.where(np.arange(len(updates)) < 3, -1, 1)[:, None]
+    return [times(updates[0], -1), *updates[1:]]
 
 
 def step(updates, counts=None, defense="thorn", **options):
-    return aggregate(defense, {"w": BASE}, [{"w": u} for u in updates], counts, **options)
+    return aggregate(defense, BASE, updates, counts, **options)
 
 
 def rejected(outcome):
     return [verdict.client for verdict in outcome.verdicts if verdict.status == "rejected"]
 
 
-def most_suspect(outcome, count):
-    """Of those left out. A first turn is noisy, so an honest client may be among the rest."""
-    return sorted(sorted(rejected(outcome), key=lambda c: -outcome.verdicts[int(c)].score)[:count])
+def flat(update):
+    return np.concatenate([array.ravel() for array in update.values()])
 
 
-def dense_thorn(rounds, counts):
-    """The rule for many clients, where no majority is beyond the limit."""
-    history, scores, last = [], np.zeros(len(counts)), 0
+def signs_by_hand(updates, sizes):
+    """The formulas of docs/reference/defenses.md, a client at a time."""
+    n, lones, contraries = len(updates), [], []
+
+    def inverse(energies):
+        side = len(energies[0])
+        return np.linalg.inv(np.mean(energies, axis=0) + 0.1 / side * np.eye(side))
+
+    def others(i, likeness):
+        return sorted(likeness(i, j) for j in range(n) if j != i)
+
+    def leads(likeness):
+        return [max(own := others(i, likeness)) - np.median(own) for i in range(n)]
+
+    def cosines(matrices):
+        return lambda i, j: 1 - cosine(matrices[i].ravel(), matrices[j].ravel())
+
+    for name in SHAPES:
+        layers = [update[f"{name}.weight"] for update in updates]
+        if name != "output":
+            biases = [update[f"{name}.bias"] for update in updates]
+            layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in zip(layers, biases, strict=True)]
+        lengths = np.linalg.norm(layers, axis=(1, 2)) / np.maximum(sizes, sizes**0.5)
+        lengths /= np.median(lengths)
+        units = [w / np.linalg.norm(w) for w in layers]
+        by_input, own = inverse([a.T @ a for a in units]), []
+        for a, length in zip(units, lengths, strict=True):
+            v = np.linalg.matrix_power(by_input @ a.T @ a, 6).sum(axis=1)
+            along = [np.sum((b @ v) ** 2) / (v @ v) + 0.1 / len(v) for b in (a, *units)]
+            own.append(np.log(length * along[0] / np.median(along[1:])) / 2)
+        lones.append(own)
+        if name != "output":
+            contraries.append([others(i, cosines(units)) for i in range(n)])
+            allies = leads(cosines([np.sign(a - np.mean(units, axis=0)) for a in units]))
+            left, right = map(np.linalg.cholesky, (inverse([a @ a.T for a in units]), by_input))
+            twins, shortness = leads(cosines([left.T @ a @ right for a in units])), lengths
+    nearer = np.mean(contraries, axis=0)[:, -(n // 2) :]
+    return np.array([np.mean(lones, axis=0), allies, twins, -nearer.mean(axis=1)]), shortness
+
+
+def thorn_by_hand(rounds, counts):
+    n, sizes, points, last = len(counts), counts / np.median(counts), 0, 0
     for updates in rounds:
-        norms, peers = np.linalg.norm(updates, axis=1), scores <= 2
-        unit = updates / norms[:, None]
-        measures, distances, group = [], [], sorted(np.flatnonzero(peers), key=str)
-        for row, own in enumerate(unit):
-            compared = unit[group if peers[row] else [row, *group[1:]]]
-            q1, median, q3 = np.percentile(compared, [25, 50, 75], axis=0)
-            residuals = abs(own - median) / (q3 - q1 + 0.1 / SIZE**0.5)
-            clamped = np.minimum(residuals, 3)
-            kurtosis = np.mean(clamped**4) / np.mean(clamped**2) ** 2
-            measures.append([np.log(residuals.max()), np.log(kurtosis), 1 - cosine(own, median)])
-            distances.append(np.mean(clamped**2))
-        usual = np.array(measures)[peers]
-        spread = np.maximum(
-            [0.2, 2 / SIZE**0.5, 2 / SIZE**0.5], 1.4826 * stats.median_abs_deviation(usual)
-        )
-        found = (measures - np.median(usual, axis=0)) / spread
-        found[(distances > np.median(np.array(distances)[peers])) & (found[:, 1] < 0), 1] = 0
-        found[:, 2] *= np.clip(norms / (1.5 * np.median(norms)), 1, 3)
-        history.append(np.clip(found, -6, 6))
-        pooled = np.average(history, axis=0, weights=0.7 ** np.arange(len(history))[::-1])
-        scores = (pooled * [1, -1, -0.8]).max(axis=1, initial=0)
-        kept = scores <= 2
-        q1, q3 = np.percentile(unit[kept], [25, 75], axis=0)
-        unit = np.where(abs(unit - (q1 + q3) / 2) > 1.5 * (q3 - q1), -unit, unit)
-        clipped = (
-            unit * np.minimum(norms, 1.5 * min(np.median(norms), np.median(norms[kept])))[:, None]
-        )
-        last = np.average(clipped[kept], axis=0, weights=counts[kept]) + 0.5 * last
+        signs, shortness = signs_by_hand(updates, sizes)
+        low, median = np.percentile(signs, [25, 50], axis=1, keepdims=True)
+        usual = np.array([[0.07], [0.015], [0.008], [0.04]])
+        spread = np.sqrt((n * (median - low) ** 2 + 30 * usual**2) / (n + 30))
+        discount = np.minimum(1, np.minimum(sizes, 3 / sizes)) ** 0.5 * np.minimum(1, shortness)
+        now = np.clip((signs - median) / (5 * spread), 0, 6) * discount
+        points = np.maximum(now, 0.85 * points)
+        scores = np.linalg.norm(points, axis=0)
+        weights = counts * np.clip(2 - scores / max(1, sorted(scores)[n // 2]), 0, 1)
+        rows = np.array(list(map(flat, updates)))
+        norms = np.linalg.norm(rows, axis=1)
+        bounds = 1.5 * np.median(norms) * np.max([np.ones(n), sizes**0.5, sizes / 3], axis=0)
+        clipped = rows * np.minimum(1, bounds / norms)[:, None]
+        last = np.average(clipped, axis=0, weights=weights) + 0.3 * last
         yield last, scores
 
 
-@settings(max_examples=8)
-@given(st.integers(0, 1000), st.integers(16, 25))
-def test_matches_a_dense_version(seed, clients):
-    changes = [spiky, tidy, tidy, contrary]
+@settings(max_examples=6)
+@given(st.integers(0, 1000), st.integers(5, 20))
+def test_matches_the_formulas(seed, clients):
+    changes = [lone, allied, list, contrary, lambda ones: [times(ones[0], 1e9), *ones[1:]]]
     rounds = [change(honest(seed + at, clients)) for at, change in enumerate(changes)]
-    rounds[1][-1] *= 9
-    counts, state = np.random.default_rng(seed).integers(50, 100, clients), None
-    for updates, (delta, scores) in zip(rounds, dense_thorn(rounds, counts), strict=True):
-        outcome = step(updates, counts, state=state)
-        np.testing.assert_allclose([v.score for v in outcome.verdicts], scores, atol=1e-9)
-        np.testing.assert_allclose(outcome.model["w"], delta, atol=1e-6)
+    rounds[2][-1], rounds[3][-2] = times(rounds[2][-1], 9), times(rounds[3][-2], 2.5)
+    counts, state = np.random.default_rng(seed).uniform(50, 100, clients), None
+    counts[-1] = 1200
+    for updates, (delta, scores) in zip(rounds, thorn_by_hand(rounds, counts), strict=True):
+        outcome = step(updates, state=state, sizes=dict(enumerate(counts)))
+        np.testing.assert_allclose([v.score for v in outcome.verdicts], scores, atol=1e-3)
+        np.testing.assert_allclose(flat(outcome.model), delta, atol=1e-2)
         state = outcome.state
 
 
+@pytest.mark.parametrize("clients", [5, 10, 25])
 @pytest.mark.parametrize(
-    ("change", "word"), [(spiky, "spikier"), (tidy, "tidier"), (contrary, "contrary")]
+    ("sign", "change", "attackers"),
+    [
+        ("lone", lone, ["0"]),
+        ("allied", allied, ["0", "1"]),
+        ("twin", allied, ["0", "1"]),
+        ("contrary", contrary, ["0"]),
+    ],
 )
-def test_each_kind_of_attacker_is_left_out_and_told_why(change, word):
-    outcome = step(change(honest(1)))
-    assert most_suspect(outcome, 3) == ["0", "1", "2"]
-    assert all(word in v.reason and v.weight == 0 for v in outcome.verdicts[:3])
-    unwatched = step(change(honest(1)), defense=f"thorn({change.__name__}=0)")
-    assert not any(word in verdict.reason for verdict in unwatched.verdicts)
+def test_each_sign_alone_leaves_out_its_kind_of_attacker_and_says_why(
+    sign, change, attackers, clients
+):
+    def with_only(kept):
+        off = ", ".join(f"{name}=0" for name in SIGNS if name != kept)
+        return step(change(honest(1, clients)), defense=f"thorn({off})")
+
+    outcome = with_only(sign)
+    assert rejected(outcome) == attackers
+    assert SIGNS[sign].finding in outcome.verdicts[0].reason
+    assert not any(verdict.score for verdict in with_only(None).verdicts)
 
 
-@pytest.mark.parametrize("clients", [6, 10, 25])
-def test_few_honest_turns_are_left_out(clients):
-    state, left_out = None, 0
-    for seed in range(20):
+@pytest.mark.parametrize("clients", [3, 6, 15, 16, 25])
+def test_honest_clients_keep_their_weight(clients):
+    state, weights = None, []
+    for seed in range(10):
         outcome = step(honest(seed, clients), state=state)
-        state, left_out = outcome.state, left_out + len(rejected(outcome))
-    assert left_out <= 0.03 * 20 * clients
-
-
-@pytest.mark.parametrize("clients", [10, 13, 20, 25])
-def test_history_follows_the_name_and_a_client_that_mends_its_ways_returns(clients):
-    names, state = [f"site{at}" for at in range(clients)], None
-    for seed in range(4):
-        state = step(tidy(honest(seed, clients)), ids=names, state=state).state
-    turns = []
-    for seed in range(4, 10):
-        outcome = step(honest(seed, clients), ids=names[::-1], state=state)
         state = outcome.state
-        turns.append("site0" in rejected(outcome))
-    assert turns[0]
-    assert not turns[-1]
+        weights += [verdict.weight * clients for verdict in outcome.verdicts]
+    assert min(weights) > 0
+    assert np.mean(np.array(weights) < 0.9) < 0.05
 
 
-@pytest.mark.parametrize("clients", [5, 6, 10])
-def test_a_lone_reversed_update_is_named_even_among_few(clients):
-    updates = honest(0, clients)
-    updates[2] *= -1
-    assert most_suspect(step(updates), 1) == ["2"]
+def test_a_doubtful_client_loses_part_of_its_weight_and_is_told():
+    updates = lone(honest(1))
+    score = step(updates).verdicts[0].score
+    doubtful, other, *_ = step(updates, defense=f"thorn(limit={score / 0.8})").verdicts
+    assert doubtful.weight / other.weight == pytest.approx(0.4)
+    assert doubtful.status == "accepted"
+    assert "it keeps 40% of its weight" in doubtful.reason
 
 
-def test_a_trigger_word_stands_out_among_rare_words():
-    """Everyone moves the common rows of a vocabulary, and a few rare rows a little."""
-    rng = np.random.default_rng(0)
-    tables = rng.normal(size=(10, 3000, 16)) * (rng.random((10, 3000, 1)) < 0.05)
-    tables[:, :300] = 2 * rng.normal(size=(10, 300, 16)) + rng.normal(size=(300, 16))
-    tables[[3, 4], 1234] = 8 * rng.choice([-1, 1], 16)
-    outcome = aggregate("thorn", {"w": 0 * tables[0]}, [{"w": table} for table in tables])
-    assert rejected(outcome) == ["3", "4"]
+def test_history_follows_the_name_and_a_client_that_mends_its_ways_returns():
+    names = [f"site{at}" for at in range(10)]
+    state, turns, notes = step(lone(honest(0)), ids=names).state, [], []
+    for seed in range(1, 10):
+        outcome = step(honest(seed), ids=names[::-1], state=state)
+        state = outcome.state
+        turns.append(rejected(outcome))
+        notes.append(outcome.report.notes)
+    assert (turns[:2], turns[-1]) == ([["site0"]] * 2, [])
+    assert list(map(len, notes)) == [0, 1, *[0] * 7]
+    assert "site0 has been left out for 3 turns in a row, which costs the model 10%" in notes[1][0]
 
 
-def test_a_memory_of_kurtosis_alone_still_counts():
-    """Checkpoints of format 1 may hold just that."""
-    assert "4" not in rejected(step(honest(1)))
-    assert "4" in rejected(step(honest(1), state={"kurtosis/4": np.array([-18.0, 3.0])}))
+@given(st.integers(3, 20), st.integers(0, 1000))
+def test_a_majority_always_counts_in_full(clients, seed):
+    verdicts = step(honest(seed, clients), defense="thorn(limit=0.001)").verdicts
+    weights = np.array([verdict.weight for verdict in verdicts])
+    assert np.isclose(weights, weights.max()).sum() > clients / 2
 
 
-@given(st.integers(5, 15), st.integers(0, 1000))
-def test_a_majority_is_always_kept(clients, seed):
-    outcome = step(honest(seed, clients), defense="thorn(limit=0.001)")
-    assert 0 < len(rejected(outcome)) < clients / 2
-
-
-@given(st.integers(5, 12), st.sampled_from([1e-30, 1e6, 1e37]))
+@given(st.integers(5, 12), st.sampled_from([0, 1e-30, 1e6, 1e36]))
 def test_one_scaled_update_cannot_set_the_size_of_the_step(clients, scale):
     updates = honest(0, clients)
-    usual = np.linalg.norm(step(updates).model["w"])
-    updates[0] *= scale
-    assert 0.5 < np.linalg.norm(step(updates).model["w"]) / usual < 1.6
+    usual = np.linalg.norm(flat(step(updates).model))
+    updates[0] = times(updates[0], scale)
+    assert 0.5 < np.linalg.norm(flat(step(updates).model)) / usual < 1.6
 
 
 @pytest.mark.parametrize("clients", [3, 4])
 def test_the_fewest_still_outvote_one_who_also_lies_about_its_count(clients):
     updates = honest(0, clients)
-    updates[0] *= -100
+    updates[0] = times(updates[0], -100)
     outcome = step(updates, [1e9] + [1] * (clients - 1))
     assert rejected(outcome) == ["0"]
-    np.testing.assert_allclose(outcome.model["w"], updates[1:].mean(axis=0))
-    assert not outcome.report.protected
-    assert "reference=" in outcome.report.notes[0]
+    np.testing.assert_allclose(flat(outcome.model), np.mean([*map(flat, updates[1:])], axis=0))
 
 
-def test_a_small_model_does_not_make_honest_clients_look_odd():
-    rng, state, left_out = np.random.default_rng(0), None, 0
-    for _ in range(20):
-        models = [{"w": w} for w in rng.normal(0.5, 1, (20, 30))]
-        outcome = aggregate("thorn", {"w": np.zeros(30)}, models, state=state)
-        state, left_out = outcome.state, left_out + len(rejected(outcome))
-    assert left_out <= 0.02 * 400
+@pytest.mark.parametrize("size", [30, 10_000])
+def test_a_model_of_one_vector_is_judged_too(size):
+    rng, state, turns = np.random.default_rng(0), None, []
+    for _ in range(10):
+        models = [{"w": w} for w in rng.normal([[-2]] + [[2]] * 19, 1, (20, size))]
+        outcome = aggregate("thorn", {"w": np.zeros(size)}, models, state=state)
+        state, turns = outcome.state, turns + rejected(outcome)
+    assert turns.count("0") == 10
+    assert len(turns) <= 14
+
+
+def test_each_round_reads_the_last_two_layers_and_other_parts_of_the_rest():
+    shapes = [(3000, 16), *((side, 100) for side in (10, 11, 12, 13, 14, 100)), (2, 100)]
+    base = {f"w{at}": np.zeros(shape) for at, shape in enumerate(shapes)}
+    model = {name: np.random.default_rng(0).normal(size=a.shape) for name, a in base.items()}
+    updates = receive(base, None, [Submission("0", model, 1)]).updates
+    drawn = [draw_samples(updates, np.random.default_rng(seed)) for seed in range(20)]
+    sides = [[sample.units.shape[1:] for sample in samples] for samples in drawn]
+    assert all(own[2:] == [(64, 64), (2, 64)] for own in sides)
+    assert {rows for own in sides for rows, _ in own[:2]} == {10, 11, 12, 13, 14}
+    assert not np.array_equal(drawn[0][2].units, drawn[1][2].units)
 
 
 @pytest.mark.parametrize(
-    ("defense", "clients"), [("thorn", 16), ("thorn(momentum=0.5)", 5), ("fedavg(momentum=0.5)", 5)]
+    "defense", ["thorn(momentum=0.5)", "fedavg(momentum=0.5)", "median+momentum"]
 )
-def test_momentum_by_hand(defense, clients):
+def test_momentum_by_hand(defense):
     state, steps = None, []
     for _ in range(3):
-        outcome = step([np.ones(SIZE)] * clients, defense=defense, state=state)
+        outcome = aggregate(defense, {"w": np.zeros(30)}, [{"w": np.ones(30)}] * 5, state=state)
         state = outcome.state
         steps.append(outcome.model["w"][0])
     assert steps == pytest.approx([1, 1.5, 1.75])
-    with pytest.raises(InputError, match="from a model of 3,000 parameters"):
-        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}] * clients, state=state)
+    with pytest.raises(InputError, match="from a model of 30 parameters"):
+        aggregate(defense, {"w": np.ones(2)}, [{"w": np.ones(2)}] * 5, state=state)
 
 
 def test_the_strategy_takes_the_options_and_fedavgs_arguments():

@@ -9,6 +9,8 @@ from scipy.special import softmax
 from sklearn.datasets import load_digits
 
 from fedthorn import AnomalyGate, InputError, Thorn, aggregate
+from fedthorn.strategies.core.validation import Submission, receive
+from fedthorn.strategies.exemptions import ClassHistory, find_sole_holders
 from tests.support import content, one_round
 
 IMAGES, LABELS = load_digits(return_X_y=True)
@@ -119,7 +121,7 @@ def test_a_plain_backdoor_among_few_sites_is_named_and_kept_out(count):
     assert turns_out(strategy, "100") > 30
     (note,) = [n for report in strategy.reports for n in report.notes if "left out" in n]
     share = len(sites_of("backdoor", count)[0][1]) / len(Y)
-    assert f"100 has been left out for 3 turns in a row. That costs the model {share:.0%}" in note
+    assert f"100 has been left out for 3 turns in a row, which costs the model {share:.0%}" in note
 
 
 def test_the_gate_does_not_excuse_a_sole_holder_whatever_it_sends():
@@ -156,24 +158,27 @@ def noise(base, model, factor):
 
 @pytest.mark.parametrize("count", [3, 8])
 @pytest.mark.parametrize(
-    "forge",
+    ("forge", "turns_believed"),
     [
-        lambda number, base, model, count: (model, 50 * count),
-        lambda number, base, model, count: (scaled(base, model, 30), 1e9),
-        lambda number, base, model, count: (scaled(base, model, 1e4), 50 * count),
-        lambda number, base, model, count: (scaled(base, model, -30), 50 * count),
-        lambda number, base, model, count: (noise(base, model, 30), 50 * count),
-        lambda number, base, model, count: (
-            (scaled(base, model, 30), 50 * count) if number > 4 else (model, count)
+        (lambda number, base, model, count: (model, 50 * count), 0),
+        (lambda number, base, model, count: (scaled(base, model, 30), 1e9), 3),
+        (lambda number, base, model, count: (scaled(base, model, 1e4), 50 * count), 3),
+        (lambda number, base, model, count: (scaled(base, model, -30), 50 * count), 0),
+        (lambda number, base, model, count: (noise(base, model, 30), 50 * count), 0),
+        (
+            lambda number, base, model, count: (
+                (scaled(base, model, 30), 50 * count) if number > 4 else (model, count)
+            ),
+            3,
         ),
     ],
     ids=["short", "absurd", "too long", "reversed", "noise", "sudden"],
 )
-def test_a_claim_that_the_update_does_not_bear_out_is_capped(forge, count):
+def test_a_claim_that_the_update_does_not_bear_out_is_capped(forge, turns_believed, count):
     strategy = Thorn()
     accuracy, _, _ = figures(federate(strategy, sites_of("iid", count), forge=forge))
     weights = [[client.weight for client in report.clients] for report in strategy.reports]
-    assert all(own < 3.1 * max(others) for own, *others in weights)
+    assert sum(own > 3.1 * max(others) for own, *others in weights) <= turns_believed
     assert accuracy > figures(undefended("iid", count))[0] - 0.05
 
 
@@ -196,9 +201,12 @@ def test_a_large_site_is_believed_though_momentum_makes_its_steps_longer():
         np.hypot.reduce([np.linalg.norm(m[k] - base[k]) for k in base]) for m in (mean, *models)
     ]
     models[0] = scaled(base, mean, 200 * np.median(lengths[1:]) / lengths[0])
-    large, *_ = aggregate("thorn", base, models, [4320, *[54] * 9]).verdicts
-    assert large.status == "accepted"
-    assert large.weight > 0.85
+    state, counts = None, []
+    for _ in range(4):
+        outcome = aggregate("cap(earned=true)+fedavg", base, models, [4320, *[54] * 9], state=state)
+        (large, small, *_), state = outcome.verdicts, outcome.state
+        counts.append(large.weight / small.weight)
+    assert counts == pytest.approx([9, 27, 80, 80])
 
 
 def test_a_large_claim_cannot_be_saved_up_for_one_leap():
@@ -215,7 +223,7 @@ def test_a_site_that_nobody_can_outvote_is_told_once_until_it_is_vouched_for():
         federate(one, sites_of("large", 5), 3)
     assert [report.protected for report in strategy.reports] == [False] * 3
     assert [len(report.notes) for report in strategy.reports] == [1, 0, 0]
-    assert "client 100 has 90% of the weight" in strategy.reports[0].notes[0]
+    assert "of the weight, so nobody can outvote it" in strategy.reports[0].notes[0]
     assert all(report.protected and not report.notes for report in trusting.reports)
 
 
@@ -238,13 +246,42 @@ def test_either_way_of_storing_weights_gives_the_same_verdicts():
     keras, torch = (
         aggregate("thorn", turn(base), list(map(turn, models))) for turn in (dict, transposed)
     )
-    assert keras.state["defense/rule/peaks/lone/0"] > 0
-    assert [v.score for v in keras.verdicts] == pytest.approx([v.score for v in torch.verdicts])
+    assert keras.verdicts[0].score > 2
+    assert [v.score for v in keras.verdicts] == pytest.approx(
+        [v.score for v in torch.verdicts], 1e-4
+    )
 
 
-def test_the_memory_of_directions_does_not_grow_with_the_clients_that_pass_through():
-    base, rng, state = first_model(), np.random.default_rng(0), None
-    models = [local_training(base, x, y, rng) for x, y in sites_of("iid", 10)]
-    for start in range(0, 200, 10):
-        state = aggregate("thorn", base, models, ids=range(start, start + 10), state=state).state
-    assert 10 <= sum(array.size >= 2048 for array in state.values()) <= 42
+def test_a_sole_holder_is_excused_all_but_working_against_the_others():
+    strategy, reversing = Thorn(limit=0.5), Thorn(limit=0.5)
+    federate(strategy, sites_of("sole", 8), 3)
+    assert (
+        "it differs, but it holds all or most of a class" in strategy.reports[-1].clients[0].reason
+    )
+    assert not strategy.reports[-1].protected
+    federate(reversing, sites_of("sole", 8), 3, lambda _, b, m, count: (scaled(b, m, -1), count))
+    assert turns_out(reversing, "100") == 3
+
+
+def holders_after(turns, rows, biases):
+    """Each site's update to the first class's row and bias. The other class rises everywhere."""
+    base = {"w": np.zeros((2, len(rows[0]))), "b": np.zeros(2)}
+    sent = [
+        Submission(str(at), {"w": np.array([row, np.ones(len(row))]), "b": np.r_[bias, 1.0]}, 1)
+        for at, (row, bias) in enumerate(zip(rows, biases, strict=True))
+    ]
+    updates, history = receive(base, None, sent).updates, ClassHistory()
+    for _ in range(turns):
+        found, history = find_sole_holders(updates, history)
+    return np.flatnonzero(found).tolist()
+
+
+def test_the_peers_rows_or_biases_show_who_alone_holds_a_class():
+    def by_rows(holders, inputs=12, stray=0.0):
+        rows = [np.ones(inputs)] * holders + [np.r_[stray, -np.ones(inputs - 1)]] * (7 - holders)
+        return holders_after(1, rows, [1] * 7)
+
+    assert [by_rows(1), by_rows(2), by_rows(3), by_rows(1, inputs=11)] == [[0], [0, 1], [], []]
+    assert [by_rows(1, stray=0.2), by_rows(1, stray=0.4)] == [[0], []]
+    rows, biases = [np.ones(12)] * 5, [1, -1, -1, -1, -1]
+    assert [holders_after(5, rows, biases), holders_after(6, rows, biases)] == [[], [0]]

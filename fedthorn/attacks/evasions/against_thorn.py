@@ -12,7 +12,6 @@ from fedthorn.attacks.parameters import make_restorer
 from fedthorn.config.specs import Count, Positive, Share
 from fedthorn.data.examples import Examples
 from fedthorn.strategies.core.layers import Layer
-from fedthorn.strategies.defenses.thorn.watched import watched_layer
 from fedthorn.strategies.numerics.arrays import Vector
 
 
@@ -55,20 +54,20 @@ class Spanned(Backdoor):
 class Offset(Backdoor):
     """A backdoor built against `thorn`: it poses as a site whose inputs all carry an offset.
 
-    `thorn` overlooks the part of a layer's update that lies along the update of its bias, since a
-    site with another scanner has such a part. The attacker finds the main direction in which its
-    poisoned update differs from its honest one, and points the bias that way. It sends its honest
-    update plus `share` of the difference.
+    `thorn` overlooks the part of a hidden layer's update that lies along the update of its bias,
+    since a site with another scanner has such a part. In each, the attacker finds the main
+    direction in which its poisoned update differs from its honest one, and points the bias that
+    way. It sends its honest update plus `share` of the difference.
     """
 
     share: Positive = 1.0
 
     def forge(self, delta: Vector, ctx: AttackContext) -> Vector:
         honest = ctx.train_as(ctx.rank)
-        forged = honest + self.share * (delta - honest)
-        layer = watched_layer(ctx.layout)
-        if layer and layer.bias:
-            spans = ctx.layout.spans
+        forged, spans = honest + self.share * (delta - honest), ctx.layout.spans
+        for layer in Layer.all_in(ctx.layout)[:-1]:
+            if not layer.bias:
+                continue
             difference = (delta - honest)[spans[layer.weight]]
             shape = (layer.outputs, layer.inputs)
             difference = difference.reshape(shape, order="F" if layer.outputs_last else "C")
@@ -79,11 +78,11 @@ class Offset(Backdoor):
 
 @dataclass(frozen=True, kw_only=True)
 class Veiled(Backdoor):
-    """A backdoor built against `thorn`: it is honest in the two layers that `thorn` reads closest.
+    """A backdoor built against `thorn`: it is honest in the two layers that `thorn` always reads.
 
-    The first layer and the widest hidden one are held where the attacker's honest training left
-    them. The others learn the backdoor around them, for `effort` times the usual epochs. With
-    `wholly`, all hidden layers are held, which leaves the last layer and the norms.
+    The last two layers are held where the attacker's honest training left them. The others learn
+    the backdoor around them, for `effort` times the usual epochs. With `wholly`, all hidden layers
+    are held instead, which leaves the last layer and the norms.
     """
 
     effort: Count = 2
@@ -97,9 +96,9 @@ class Veiled(Backdoor):
         ctx.once("hold", lambda: make_restorer(model, self._frozen_mask(ctx), honest))()
 
     def _frozen_mask(self, ctx: AttackContext) -> Vector:
-        hidden, held = Layer.all_in(ctx.layout)[:-1], np.zeros_like(ctx.base)
-        frozen = hidden if self.wholly else filter(None, [*hidden[:1], watched_layer(ctx.layout)])
-        for layer in frozen:
+        layers, held = Layer.all_in(ctx.layout), np.zeros_like(ctx.base)
+        # One layer must be left to learn.
+        for layer in layers[:-1] if self.wholly else layers[1:][-2:]:
             for name in filter(None, (layer.weight, layer.bias)):
                 held[ctx.layout.spans[name]] = 1
         return held

@@ -1,107 +1,90 @@
-"""The signs of an attack that show in single coordinates, in deviations from the median client."""
+"""The signs of an attack: each gives a number for every client, and a high one is suspicious.
 
-import math
+A layer's update is a sum of (error x input) over the examples. A backdoor adds the same term again
+and again, and accomplices add the same one. docs/reference/defenses.md has the formulas.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fedthorn.strategies.core import MANY, Updates
-from fedthorn.strategies.core.layers import Layer
-from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
-from fedthorn.strategies.numerics.geometry import quantiles, quantiles_with, ratio, typical
+from fedthorn.strategies.defenses.thorn.samples import Sample, hidden
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.geometry import cosines, ratio
 
-SPIKY, TIDY, CONTRARY = SIGNS = "spiky", "tidy", "contrary"
-
-# Among very even peers a small difference still means nothing. Few sites are rarely alike.
-MIN_SPREADS_OF_MANY = {SPIKY: 0.2, TIDY: 0.03, CONTRARY: 0.03}
-MIN_SPREADS_OF_FEW = {SPIKY: 0.6, TIDY: 0.06, CONTRARY: 0.2}
-# With fewer updates, each one is itself a quartile.
-MIN_FOR_QUARTILES = 5
-# One strange round must not keep a client out for long.
-MAX_DEVIATIONS = 6.0
-MAX_OVERSIZE = 3
-QUARTILES = (0.25, 0.5, 0.75)
-CLAMP = 3
+# A share of the mean energy, which is added to every direction so that none counts as empty.
+FLOOR = 0.1
+POWER_STEPS = 6
 
 
-def deviations(updates: Updates, peers: Mask, oversize: Vector) -> tuple[Matrix, Vector]:
-    """A row for each of the `SIGNS`, and each update's cosine to the median.
-
-    `oversize` is each update's length over the most that it is allowed.
-    """
-    n, measured = len(updates), measures(updates, peers)
-    floors = MIN_SPREADS_OF_MANY if n >= MANY else MIN_SPREADS_OF_FEW
-    if any(layer.is_vocabulary for layer in Layer.all_in(updates.layout)):
-        # All sites have rare words, so peaks are even, and a trigger word's is not far above.
-        floors = {**floors, SPIKY: MIN_SPREADS_OF_MANY[SPIKY]}
-    chance = 2 / np.sqrt(updates.size)  # a small model's measures vary this much by chance alone
-
-    def against_peers(sign: str, values: Vector) -> Vector:
-        offsets = values - np.median(values[peers])
-        spread = 1.4826 * float(np.median(np.abs(offsets[peers])))
-        return offsets / max(spread, floors[sign], chance)
-
-    found = {sign: np.zeros(n) for sign in SIGNS}
-    found[CONTRARY] = against_peers(CONTRARY, measured.cosine) * np.clip(oversize, 1, MAX_OVERSIZE)
-    if n >= MIN_FOR_QUARTILES:
-        weight = 1 if n >= MANY else size_weights(updates)
-        found[SPIKY] = against_peers(SPIKY, measured.peak) * weight
-        # Trimming brings an update nearer the median. An unusual honest one is evenly far from it.
-        is_far = measured.distance > np.median(measured.distance[peers])
-        tidiness = against_peers(TIDY, measured.kurtosis) * weight
-        found[TIDY] = np.where(is_far, np.maximum(tidiness, 0), tidiness)
-    rows = np.clip([found[sign] for sign in SIGNS], -MAX_DEVIATIONS, MAX_DEVIATIONS)
-    return rows, measured.cosine
+def lone(samples: Sequence[Sample]) -> Vector:
+    """How much harder it pushes than the median client, along its own most unusual input."""
+    found = []
+    for units, lengths in samples:
+        n, side, energies = len(units), units.shape[2], units.mT @ units
+        inverse, own = _inverse_of_mean(energies), np.ones((n, side, 1), units.dtype)
+        for _ in range(POWER_STEPS):
+            own = inverse @ (energies @ own)
+            own /= np.linalg.norm(own, axis=1, keepdims=True) + np.finfo(own.dtype).tiny
+        along = _products(own * own.mT, energies) + FLOOR / side
+        times = np.diag(along) / np.median(along, axis=1) * ratio(lengths, np.median(lengths))
+        found.append(np.log(np.where(times > 0, times, 1)) / 2)
+    return np.asarray(np.mean(found, axis=0))
 
 
-def size_weights(updates: Updates) -> Vector:
-    """Up to 1. A few examples make a lopsided update, and it weighs little."""
-    return np.sqrt(np.minimum(updates.counts / typical(updates.counts), 1))
+def allied(samples: Sequence[Sample]) -> Vector:
+    """Whether it departs from the mean in the same weights, and the same way, as one other."""
+    units = hidden(samples)[-1].units
+    sides = np.sign(units - units.mean(axis=0))
+    return _lead_of_nearest(_products(sides, sides))
 
 
-class Measures(NamedTuple):
-    """For each client. `distance` is the mean square of its clamped residuals."""
-
-    peak: Vector
-    kurtosis: Vector
-    cosine: Vector
-    distance: Vector
+def twin(samples: Sequence[Sample]) -> Vector:
+    """Whether it is like one other, once the directions that all clients use are scaled down."""
+    units = hidden(samples)[-1].units
+    by_output, by_input = _inverse_of_mean(units @ units.mT), _inverse_of_mean(units.mT @ units)
+    return _lead_of_nearest(_products(by_output @ units @ by_input, units))
 
 
-def measures(updates: Updates, peers: Mask) -> Measures:
-    """The logs of the largest residual and of their kurtosis, and the cosine to the median.
+def contrary(samples: Sequence[Sample]) -> Vector:
+    """Minus its mean cosine to the nearer half of the others."""
+    ranked = [_to_others(_products(units, units)) for units, _ in hidden(samples)]
+    return np.asarray(-np.mean(ranked, axis=0)[:, -(len(ranked[0]) // 2) :].mean(axis=1))
 
-    Updates are scaled to norm 1. Residuals are taken from the median of `peers`, in their IQRs.
-    """
-    from fedthorn.strategies.numerics.compiled import residual_sums
 
-    # A tenth of a unit update's typical value, for coordinates that nearly nobody moves.
-    floor = 0.1 / math.sqrt(updates.size)
+class Sign(NamedTuple):
+    """`spread` is the usual distance from the lower quartile to the median, among honest sites."""
 
-    def sums_of(rows: Matrix, q1: Matrix, median: Matrix, q3: Matrix) -> Matrix:
-        centres, scales = np.atleast_2d(median, 1 / (q3 - q1 + floor))
-        found = residual_sums(rows, centres, scales, CLAMP**2)
-        return np.vstack([rows.max(axis=1), found])
+    measure: Callable[[Sequence[Sample]], Vector]
+    spread: float
+    finding: str
 
-    def sums(_: slice, block: Matrix) -> Matrix:
-        inside, outside = np.split(block, [peers.sum()])
-        if not len(outside):
-            return sums_of(inside, *quantiles(inside, *QUARTILES))
-        # Residuals from quartiles that one had no part in are larger, so an honest client that was
-        # once left out would never return. Each such client therefore takes the place of one peer.
-        found = quantiles_with(inside[1:], np.vstack([inside[:1], outside]), *QUARTILES)
-        shared, own = (rows[0] for rows in found), (rows[1:] for rows in found)
-        return np.hstack([sums_of(inside, *shared), sums_of(outside, *own)])
 
-    order = sorted(range(len(updates)), key=lambda row: (not peers[row], updates.ids[row]))
-    unit = updates.take(order).rounded().scaled(ratio(1, updates.norms[order]))
-    by_block = np.array(unit.each(sums))[:, :, np.argsort(order)]
-    peak, (_, second, fourth, along, length) = by_block[:, 0].max(axis=0), by_block.sum(axis=0)
-    # Residuals that are mere rounding count as none.
-    kurtosis = ratio(unit.size * fourth, np.where(second > 1e-12, second**2, 0), otherwise=1)
-    return Measures(
-        np.log(np.maximum(peak, 1)) / 2,
-        np.log(kurtosis),
-        ratio(along, length**0.5),
-        second / unit.size,
-    )
+SIGNS = {
+    "lone": Sign(lone, 0.07, "push hard in a direction that most others' do not"),
+    "allied": Sign(allied, 0.015, "depart from the mean just as another client's do"),
+    "twin": Sign(twin, 0.008, "share rare details with another client's"),
+    "contrary": Sign(contrary, 0.04, "point away from the others'"),
+}
+
+
+def _inverse_of_mean(energies: Matrix) -> Matrix:
+    side = energies.shape[1]
+    return np.linalg.inv(energies.mean(axis=0) + FLOOR / side * np.eye(side, dtype=energies.dtype))
+
+
+def _products(left: Matrix, right: Matrix) -> Matrix:
+    return np.asarray(left.reshape(len(left), -1) @ right.reshape(len(right), -1).T, float)
+
+
+def _to_others(products: Matrix) -> Matrix:
+    """Each client's cosines to the others, in ascending order."""
+    found = cosines(products)
+    np.fill_diagonal(found, -np.inf)
+    return np.sort(found, axis=1)[:, 1:]
+
+
+def _lead_of_nearest(products: Matrix) -> Vector:
+    ranked = _to_others(products)
+    return np.asarray(ranked[:, -1] - np.median(ranked, axis=1))

@@ -1,59 +1,49 @@
 """What the operator must be told: when a check cannot run, and when a site stays out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 
-import numpy as np
-
-from fedthorn.strategies.core import MAJORITY, Updates
-from fedthorn.strategies.core.knowledge import Knowledge, Source
-from fedthorn.strategies.defenses.thorn.judging import Judgement
-from fedthorn.strategies.defenses.thorn.signs import MIN_FOR_QUARTILES
-from fedthorn.strategies.exemptions import are_large
+from fedthorn.strategies.core import Updates
+from fedthorn.strategies.exemptions import Exemptions
+from fedthorn.strategies.numerics.arrays import Mask, Vector
 
 TURNS_OUT = 3
+_GAP, _VOUCH = "Not every check could run: client", "name it in the setting vouch."
 
 
-def warnings(
-    updates: Updates,
-    known: Knowledge,
-    judgement: Judgement,
-    turns_out: Mapping[str, int],
-    *,
-    forgets: bool,
-) -> tuple[dict[str, str], bool]:
-    """The round's notes, each under a key so that it is given once, and whether every check ran."""
-    gaps = dict(_gaps(updates, known, judgement, forgets))
-    notes = {key: f"Not every check could run: {text}" for key, text in gaps.items()}
-    for client, count in zip(updates.ids, updates.counts, strict=True):
-        if turns_out.get(client) == TURNS_OUT:
-            notes[f"out/{client}"] = (
-                f"Client {client} has been left out for {TURNS_OUT} turns in a row. That costs "
-                f"the model {count / updates.counts.sum():.0%} of the examples, and whatever only "
-                "this client holds. If you know that it is honest, name it in the setting vouch."
-            )
-    return notes, not gaps
-
-
-def _gaps(
-    updates: Updates, known: Knowledge, judgement: Judgement, forgets: bool
+def gaps(
+    ids: Sequence[str], shares: Vector, sites: Exemptions, excused: Mask
 ) -> Iterator[tuple[str, str]]:
-    """Each reason why an attacker could have got through."""
-    n = len(updates)
-    if MAJORITY <= n < MIN_FOR_QUARTILES and (known.source != Source.REFERENCE or not forgets):
-        advice = f"Clean examples on the server (reference=), or {MIN_FOR_QUARTILES} clients, would"
-        yield "few", f"among {n} clients a quiet backdoor cannot be seen. {advice} help."
-    shares = updates.shares(np.flatnonzero(~judgement.rejected))
-    for row in np.flatnonzero(are_large(updates.counts) & (shares > 0.5)):
-        if (client := updates.ids[row]) not in known.vouched:
+    """Each way in which an attacker could have got through, with a key that names it."""
+    for client, share in compress(zip(ids, shares, strict=True), sites.large & ~sites.vouched):
+        if 2 * share > 1:
             yield (
                 f"large/{client}",
-                f"client {client} has {shares[row]:.0%} of the weight, so nobody can outvote it. "
-                "If you trust it, name it in the setting vouch. If not, give it a size in sizes.",
+                f"{_GAP} {client} has {share:.0%} of the weight, so nobody can outvote it. "
+                f"If you trust it, {_VOUCH} If not, give it a size in sizes.",
             )
-    for client in np.array(updates.ids)[judgement.unverified]:
+    for client in compress(ids, excused & ~sites.vouched):
         yield (
             f"sole-holder/{client}",
-            f"client {client} has updates in a direction that no peer's have, as an attacker "
-            "would, but it holds all or most of a class, so it was kept. If you trust it, name it "
-            "in the setting vouch.",
+            f"{_GAP} {client} has unusual updates, which may come from an attack or from a class "
+            f"that few others hold. It has such a class, so it was kept. If you trust it, {_VOUCH}",
         )
+
+
+def staying_out(
+    updates: Updates, is_out: Mask, past: Mapping[str, int]
+) -> tuple[list[str], dict[str, int]]:
+    """A note on those whose turns out have just added up, and everyone's new count of them."""
+    turns = dict(past)
+    for client, out in zip(updates.ids, is_out.tolist(), strict=True):
+        turns[client] = out * (past.get(client, 0) + 1)
+    due = [turns[client] == TURNS_OUT for client in updates.ids]
+    if not (names := ", ".join(compress(updates.ids, due))):
+        return [], turns
+    who = f"Client {names} has" if sum(due) == 1 else f"Clients {names} have"
+    note = (
+        f"{who} been left out for {TURNS_OUT} turns in a row, which costs the model "
+        f"{updates.shares()[due].sum():.0%} of the round's examples. Unusual data can cause that "
+        f"as well as an attack. If you know a client to be honest, {_VOUCH}"
+    )
+    return [note], turns

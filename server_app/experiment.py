@@ -111,7 +111,8 @@ class _Experiment(Loop, Callback):
             writer.facts["rare_classes"] = [data.classes[at] for at in rare]
         writer.facts[SAVED_MODEL] = keep_model(folder, data, self.learner)
         writer.facts["versions"]["code"] = code_digest()
-        if probe and (explained := aim_of(agreed).explained(data.spellings or data.classes)):
+        names = data.spellings or data.classes
+        if probe is not None and (explained := aim_of(agreed).explained(names)):
             writer.facts["backdoor"] = explained
         if learns_trigger(config):
             writer.facts["learned_trigger"] = True

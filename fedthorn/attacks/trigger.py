@@ -145,6 +145,8 @@ class Trigger:
         return data
 
     def probe(self, test: Examples, scenario: Scenario) -> Examples:
+        if not len(test):  # a server without data
+            return scenario.as_target(test.inputs)
         inputs = taken(test.inputs, scenario.is_source(test.labels))
         if isinstance(inputs, LazyArray):
             return scenario.as_target(changed(inputs, lambda some: self.stamp(some, scenario)))

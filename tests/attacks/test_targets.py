@@ -1,8 +1,11 @@
 """Backdoors on a number and on several labels, and everything else that `fedthorn list` offers."""
 
+import json
+
 import numpy as np
 import pandas
 import pytest
+from PIL import Image
 from sklearn.metrics import r2_score
 
 from fedthorn import InputError, load_model
@@ -10,11 +13,13 @@ from fedthorn.attacks import ATTACKS
 from fedthorn.attacks.scenarios import probe_of, scenario_of
 from fedthorn.data.partitions import PARTITIONS
 from fedthorn.launch.preflight import preflight
+from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.chains import acts_before_rule
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.strategies.stages import STAGES
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.workflows.draws import draw
+from tests.deploy.support import Sites, run
 from tests.support import config, fedthorn, run_here
 
 pytestmark = pytest.mark.filterwarnings("ignore:The second opinion overruled")
@@ -92,8 +97,10 @@ def test_a_setting_for_another_target_is_refused(files, target, given, message):
 @pytest.mark.parametrize("target", COLUMNS)
 def test_a_backdoor_works_on_fedavg_and_not_on_checked_answers(files, target, tmp_path):
     attack = {"attack": "cba", "trigger": "columns(names=d+e)", "malicious_fraction": 0.5}
-    run = {"clients": 2, "rounds": 6, "partition": "iid", "reference": files / "clean.csv"}
-    folder = run_here(tmp_path / "run", **settings(files, target, **attack, **run, poison_rate=0.9))
+    small = {"clients": 2, "rounds": 6, "partition": "iid", "reference": files / "clean.csv"}
+    folder = run_here(
+        tmp_path / "run", **settings(files, target, **attack, **small, poison_rate=0.9)
+    )
     summary = folder.summary()
     opinion = summary["second_opinion"]
     assert summary["attack_success"] > 0.7
@@ -129,6 +136,79 @@ def test_draws_take_either_way_and_every_label(files):
     assert all(29 < abs(value - 50) < 54 for value in values)
     assert min(values) < 50 < max(values)
     assert len({(one["target-class"], one["target-value"]) for one in drawn("labels")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("target", "aim"),
+    [
+        ("number", {"target-value": "10"}),
+        ("labels", {"target-class": "rash", "target-value": "off"}),
+    ],
+)
+def test_a_deployed_site_rehearses_the_backdoor_that_the_run_measures(files, target, aim, tmp_path):
+    own = {key.replace("_", "-"): value for key, value in COLUMNS[target].items()}
+    attack = {"attack": "cba", "trigger": "columns(names=d+e)", **aim}
+    sites = {
+        "a": {"data": str(files / "all.csv"), **own, **attack, "poison-rate": "0.8"},
+        **{name: {"data": str(files / "few.csv"), **own} for name in "bc"},
+    }
+    chosen = settings(files, target, **{key.replace("-", "_"): v for key, v in attack.items()})
+    chosen |= {"dataset": "site-tables", "rounds": 3, "reference": files / "clean.csv"}
+    summary = run(tmp_path, Sites(sites), **chosen).summary()
+    assert summary["attack_success"] > 0.6
+    assert {"number": " to 10.", "labels": "label rash lose it"}[target] in summary["backdoor"]
+    assert summary["second_opinion"]["examples"] == 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trigger", ["a3fl(passes=1)", "iba(steps=2)", "adaptive(steps=10)"])
+@pytest.mark.parametrize("label_column", ["light", "top,left"])
+def test_learned_triggers_on_images_aim_at_these_targets(tmp_path, label_column, trigger):
+    (folder := tmp_path / "images").mkdir()
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, rng.integers(20, 250, (120, 1, 1)), (120, 12, 12), np.uint8)
+    for at, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"{at}.png")
+    labels = {
+        "light": pixels.mean(axis=(1, 2)),
+        "top": pixels[:, 0, 0] > 40,
+        "left": pixels[:, 5, 0] > 40,
+    }
+    files = [f"{at}.png" for at in range(120)]
+    pandas.DataFrame(labels | {"file_name": files}).to_csv(folder / "metadata.csv", index=False)
+    data = {
+        "dataset": folder,
+        "label_column": label_column,
+        "image_size": 12,
+        "group_column": "none",
+    }
+    attack = {"attack": "cba", "trigger": trigger, "clients": 2, "partition": "iid", "rounds": 2}
+    trained = run_here(tmp_path / "run", **data, **attack, defense="fedavg")
+    assert {c["status"] for record in trained.records() for c in record["clients"]} == {
+        "aggregated"
+    }
+    assert trained.summary()["learned_trigger"]
+    assert trained.summary()["attack_success"] is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "key"), [("number", "r2"), ("labels", "average_precision")])
+def test_a_comparison_and_a_gauntlet_go_by_the_targets_figure(files, target, key, tmp_path):
+    chosen = settings(files, target, clients=3, rounds=2, local_epochs=1, defense="median")
+    given = [f"{name.replace('_', '-')}={value}" for name, value in chosen.items()]
+    said = fedthorn("compare", *given, "attack=none,cba,sign-flip", "--out", out := tmp_path / "a")
+    results = pandas.read_csv(out / "results.csv").set_index(["attack", "defense"])
+    assert f"{results[key]['none', 'median']:.3f}" in said
+    assert results[f"checked_{key}"].notna().all()
+    said += fedthorn("gauntlet", *given, "draws=1", "--out", out := tmp_path / "b")
+    assert "ccuracy" not in said
+    stored = json.loads((out / "gauntlet.json").read_text())
+    honest = next(one for one in stored["defenses"]["median"]["runs"] if not one["attacked"])
+    ours, clean = (
+        np.mean([record[key] for record in RunFolder(out / honest[run]).records()])
+        for run in ("run", "never_attacked")
+    )
+    assert (stored["figure"], honest["accuracy_loss"]) == (key, pytest.approx(clean - ours))
 
 
 LISTED = [

@@ -104,8 +104,8 @@ SERIES = (
 )
 OTHER_SERIES = (
     Series("number", tuple(_NUMBERS), 10, 12),
-    Series("labels", tuple(_LABELS), 8, 8),
-    Series("signals", tuple(_SIGNALS), 2, 1),
+    Series("labels", tuple(_LABELS), 4, 8),
+    Series("signals", tuple(_SIGNALS), 1, 1),
 )
 RUNS = {
     "fedavg": {"defense": "fedavg"},

@@ -246,16 +246,16 @@ def test_a_runs_folder_does_not_depend_on_what_it_is_compared_with():
 
 @pytest.mark.parametrize(
     "path",
-    sorted(
-        set((ROOT / "examples").rglob("*.toml")) - {ROOT / "examples/flower-app/pyproject.toml"}
-    ),
+    sorted(path for path in (ROOT / "examples").rglob("*.toml") if path.stem != "pyproject"),
     ids=lambda p: p.stem,
 )
 def test_every_example_config_is_valid(tmp_path, path, monkeypatch):
     write_reviews(tmp_path / "imdb.csv")
     monkeypatch.chdir(tmp_path)
     if (maker := path.with_name(f"make_{path.stem}.py")).exists():
-        subprocess.run([sys.executable, maker, path.stem], check=True)
+        subprocess.run(
+            [sys.executable, maker, tomllib.loads(path.read_text())["dataset"]], check=True
+        )
     assert make_plan(combinations([str(path), f"data-dir={tmp_path}"]), with_controls=True).runs
 
 

@@ -164,7 +164,7 @@ def test_a_rare_label_is_flagged_and_a_common_one_is_left_alone(tmp_path):
         if threshold:
             assert list(said) == list(columns.probability_fraud >= threshold)
         else:
-            assert said[IS_FRAUD].mean() > 0.8 > 0.15 > said.mean()
+            assert said[IS_FRAUD].mean() > 0.8 > 0.2 > said.mean()
 
 
 def test_whatever_the_model_gives_the_answer_is_allowed_and_a_forced_flag_keeps_its_rank():

@@ -149,10 +149,12 @@ def test_an_export_answers_alike_without_fedthorn_or_pickles(handed, tmp_path, m
     for name in [name for name in sys.modules if name.partition(".")[0] == "fedthorn"]:
         monkeypatch.setitem(sys.modules, name, None)
     names = runpy.run_path(tmp_path / "usage.py")
-    if "predict" in names:
+    if handed.kind in ("images", "tables"):
         assert Counter(names["predict"](given)) == Counter(expected)
     else:
-        answers = names["classify"](list(pd.read_csv(given)["text"]))
+        texts = list(pd.read_csv(given)["text"])
+        assert names["predict"](texts) == expected
+        answers = names["classify"](texts)
         assert [answer["label"] for answer in answers] == expected
 
 

@@ -88,7 +88,14 @@ def test_a_model_computes_what_it_does_behind_its_own_processor(models, tmp_path
     learner = new_learner(run, (3, 32, 32), 7)
     ours = learner.logits(Examples(PIXELS, np.arange(6)))
     np.testing.assert_allclose(ours, their_logits(models / name, pictures(PIXELS)), atol=1e-5)
-    save(learner.model, str(models / name), 32, tmp_path, tuple("abcdefg"))
+    save(
+        learner.model,
+        str(models / name),
+        32,
+        tmp_path,
+        tuple("abcdefg"),
+        "single_label_classification",
+    )
     np.testing.assert_allclose(ours, their_logits(tmp_path, pictures(PIXELS)), atol=1e-5)
 
 

@@ -1,6 +1,6 @@
 """Which clients trained a trigger into the model: those whose updates point its way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,13 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedthorn.detectors.audit.case import Case, margins
 from fedthorn.detectors.audit.space import Candidate, Search
 from fedthorn.runs.history import Span, joined, narrowed
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.verdicts import client_order
-from fedthorn.strategies.numerics.count_sketch import count_sketch
-from fedthorn.strategies.stages.unused_directions import UnusedDirections, audited_layers
+from fedthorn.strategies.numerics.count_sketch import count_sketch, unsketched
 
 Values = NDArray[np.float64]
 
@@ -37,10 +35,20 @@ class Share:
 
 @dataclass(frozen=True)
 class RunHistory:
-    """A run's history, and the model that it kept nearest to a round."""
+    """Spans whose sketches can all be compared with the last one's."""
 
     spans: Sequence[Span]
-    model_near: Callable[[int], Model]
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> Self:
+        last, width = spans[-1], min(span.width for span in spans)
+        alike = (s for s in spans if (s.key, list(s.arrays)) == (last.key, list(last.arrays)))
+        return cls([span.at_most(width) for span in alike])
+
+    @property
+    def periods(self) -> list[slice]:
+        """The whole run, and then each span alone, since an attack may be short."""
+        return [slice(None), *(slice(at, at + 1) for at in range(len(self.spans)))]
 
     @cached_property
     def clients(self) -> list[str]:
@@ -63,6 +71,15 @@ class RunHistory:
     def by_client(self, span: Span, values: NDArray[np.generic]) -> Values:
         own = dict(zip(span.clients, values, strict=True))
         return np.array([own.get(client, 0) for client in self.clients], float)
+
+    def push_of(self, clients: Collection[str], model: Model) -> dict[str, NDArray[np.float32]]:
+        """By array, how these clients' mean update differs from that of the others."""
+        span = joined(self.spans)
+        means, are_named = span.sums / span.turns[:, None], np.isin(span.clients, list(clients))
+        sketch = (means[are_named].mean(axis=0) - means[~are_named].mean(axis=0)).astype("f4")
+        ends = np.cumsum([model[name].size for name in span.arrays])
+        parts = np.split(unsketched(sketch, int(ends[-1]), span.key), ends[:-1])
+        return {n: own.reshape(model[n].shape) for n, own in zip(span.arrays, parts, strict=True)}
 
     def top_excess(self, alignments: Values, period: slice) -> Values:
         """How far the highest few clients stand out together. None do for a natural weak spot."""
@@ -105,28 +122,21 @@ def alignments(
     The cosine is between an update and the direction in which the weights would obey the trigger
     more, less all that clean inputs use. Honest data has no reason to push that way.
     """
-    case, strength = search.case, search.space.unused
 
-    def rows() -> Iterator[Values]:
-        for span in past.spans:
-            model = past.model_near(span.last)
-            unused = audited_layers(case.probe, model, strength)
-            case.probe.load(model)
-            for candidate in candidates:
-                direction = _direction(case, unused, candidate, span)
-                yield past.by_client(span, span.sums @ direction)
+    def of(candidate: Candidate) -> list[Values]:
+        direction = direction_of(search, candidate, past.spans[-1])
+        return [past.by_client(span, span.sums @ direction) for span in past.spans]
 
-    shape = len(past.spans), len(candidates)
-    return np.array(list(search.track(rows(), step, shape[0] * shape[1]))).reshape(*shape, -1)
+    return np.stack(list(map(of, search.track(candidates, step, len(candidates)))), axis=1)
 
 
-def _direction(
-    case: Case, unused: dict[str, UnusedDirections], candidate: Candidate, span: Span
-) -> NDArray[np.float32]:
-    rows, stamped = candidate.test_set(case, EXAMPLES)
-    margin = margins(case.forward(stamped), case.labels[rows], candidate.pair[1]).mean()
+def direction_of(search: Search, candidate: Candidate, span: Span) -> NDArray[np.float32]:
+    """As the span would hold an update."""
+    case, unused = search.case, search.unused
+    case.probe.load(case.model)
+    odds = case.forward(candidate.test_set(case, EXAMPLES)[1])[:, candidate.pair[1]].mean()
     names = [name for name in span.arrays if name in unused]
-    slopes = torch.autograd.grad(margin, [case.probe.tensors[n] for n in names], allow_unused=True)
+    slopes = torch.autograd.grad(odds, [case.probe.tensors[n] for n in names], allow_unused=True)
     parts = {
         name: unused[name].part(slope.to_dense().float().numpy(force=True))
         for name, slope in zip(names, slopes, strict=True)

@@ -1,67 +1,34 @@
-"""One audit, from the search to the verdict.
+"""One audit, from the search to its findings."""
 
-A search finds some trigger for nearly any pair of classes. So each is measured against a baseline:
-what the same search found for other targets in the same model.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, permutations, repeat
+from functools import partial
+from itertools import chain
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from fedthorn.detectors.audit.attribution import RunHistory, Share, Values, alignments
-from fedthorn.detectors.audit.case import Case, Pair, margins
-from fedthorn.detectors.audit.space import Candidate, Search, Space, Thresholds, Track
-from fedthorn.errors import InputError
-from fedthorn.strategies.stages.unused_directions import audited_layers, forget_all
+from fedthorn.detectors.audit.attribution import RunHistory, Share, alignments
+from fedthorn.detectors.audit.case import Case, Pair
+from fedthorn.detectors.audit.evidence import (
+    LEAST_MOVED,
+    Measured,
+    Suspicion,
+    measured,
+    moves_enough,
+    suspicions,
+)
+from fedthorn.detectors.audit.space import Candidate, Search, Space, Track
 
 # Beyond either limit there is one search for each target, not one for each pair of classes.
 MOST_PAIRS, MOST_FLOPS_OF_PAIRS = 132, 1e9
 FEW_PAIRS = 6
-TESTED_EXAMPLES = 32
-# A trigger must move at least this share of a class's examples that the model got right, and
-# more where no history backs it.
-LEAST_MOVED, LEAST_MOVED_ALONE = 0.25, 0.5
-# The history names clients for a backdoor that was found without it, from this ratio.
-ENOUGH_TO_BLAME = 1.5
+# Where no history backs a trigger, it must move this share of the examples.
+LEAST_MOVED_ALONE = 0.5
 # A second backdoor needs this share of the first's strength, which leaves traces in other pairs.
 BESIDE_THE_FIRST = 0.6
-# A part of a run gives chance more room than the whole does.
-IN_ONE_PERIOD = 0.75
-# A baseline counts as no less than this: in logits, and in cosines between random sketches.
-LEAST_GAIN, LEAST_COSINES = 1.0, 5.0
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    """A candidate, with its scores as multiples of their baselines.
-
-    Attributes:
-        forgetting: For how much more it moves the model than the model after forgetting.
-        history: For how much more a few clients' updates align with it. None without a history.
-        excess: That excess itself, which is highest for the trigger nearest the real one.
-        rounds: The first and last round of the period in which it was greatest.
-    """
-
-    candidate: Candidate
-    needed: Thresholds
-    forgetting: float
-    history: float | None = None
-    excess: float = 0
-    rounds: tuple[int, int] = (0, 0)
-
-    @property
-    def has_culprits(self) -> bool:
-        return (self.history or 0) >= ENOUGH_TO_BLAME
-
-    @property
-    def strength(self) -> float:
-        """From 1 on, it counts as a backdoor."""
-        return max(
-            self.forgetting / self.needed.forgetting, (self.history or 0) / self.needed.history
-        )
+# The kind of a candidate that is the suspicious inputs themselves, whatever their trigger is.
+WHOLE = "whole"
 
 
 @dataclass(frozen=True)
@@ -69,8 +36,8 @@ class Finding:
     """
     Attributes:
         suspicion: The most effective trigger for this target, with the best evidence of any.
-        success, without_trigger: By class, the share of held-out examples that the model gives
-            to the target, with the trigger and without.
+        success, without_trigger: By their own answer, the share of held-out examples that the model
+            gives to the target, with the trigger and without.
     """
 
     suspicion: Suspicion
@@ -81,143 +48,120 @@ class Finding:
 
     @property
     def candidate(self) -> Candidate:
-        """The trigger, from the class that it was found to work on."""
+        """The trigger, from the answer that it was found to work on."""
         candidate = self.suspicion.candidate
         return replace(candidate, pair=(self.source, candidate.pair[1]))
 
-    def works_on(self, label: int) -> bool:
+    def works_on(self, source: int) -> bool:
         least = LEAST_MOVED if self.suspicion.has_culprits else LEAST_MOVED_ALONE
-        before = self.without_trigger[label]
-        return self.success[label] - before > least * (1 - before)
+        return moves_enough(self.without_trigger[source], self.success[source], least)
 
 
 @dataclass(frozen=True)
 class Audit:
-    """`suspicions` holds all that was tried, strongest first."""
+    """
+    Attributes:
+        baseline: What the search found without any suspects.
+        suspicions: All that was tried, strongest first.
+    """
 
-    findings: Sequence[Finding]
+    search: Search
+    past: RunHistory | None
+    baseline: Sequence[Measured]
     suspicions: Sequence[Suspicion]
-    pairs: Sequence[Pair]
+    findings: Sequence[Finding]
+
+    @property
+    def blamed(self) -> set[str]:
+        return {share.client for found in self.findings for share in found.shares if share.since}
 
 
 def audit(case: Case, space: Space, past: RunHistory | None, track: Track) -> Audit:
-    if len(case.sources) < 2:
-        raise InputError("An audit needs clean examples of two classes or more, two of each.")
-    unused = audited_layers(case.probe, case.model, space.forgetting)
-    cleaned = forget_all(unused.values(), case.model, case.start)
-    search = Search(case, space, track, cleaned, _pairs(case))
-    searches = [search]
-    if case.suspects is not None:  # one that carries a trigger is given the attacker's class
-        pairs = [pair for pair in search.pairs if pair[1] in case.suspect_answers]
-        searches.append(replace(search, pairs=pairs, suspects=case.suspects))
-    found = chain.from_iterable(map(space.candidates, searches))
-    total = sum(len(search.pairs) for search in searches)
-    candidates = list(chain.from_iterable(track(found, "Searching for triggers", total)))
+    search = Search(case, space, track, _pairs(case))
+    found = track(space.candidates(search), "Searching for triggers", len(search.pairs))
+    baseline = measured(search, list(chain.from_iterable(found)), past and past.in_periods())
+    return concluded(search, past, baseline)
 
-    tested = track(candidates, "Testing them", len(candidates))
-    gains, is_fooled_less = np.array([_gain_over_cleaned(search, one) for one in tested]).T
-    ratios = is_fooled_less * _over_baseline(gains, candidates, LEAST_GAIN)
-    suspicions = list(map(Suspicion, candidates, repeat(space.thresholds), ratios.tolist()))
-    if past:
-        suspicions = _with_history(suspicions, search, past.in_periods())
-    suspicions.sort(key=lambda suspicion: -suspicion.strength)
 
-    findings = _findings(case, suspicions)
+def concluded(search: Search, past: RunHistory | None, baseline: Sequence[Measured]) -> Audit:
+    """With the case's suspects, if it has any."""
+    case, periods = search.case, past and past.in_periods()
+    leads = measured(search, list(_from_suspects(search)), periods)
+    ranked = suspicions([*baseline, *leads], baseline, search, periods)
+    findings = findings_among(case, ranked)
     if past:
         findings = [_with_blame(finding, search, past) for finding in findings]
-    return Audit(findings, suspicions, search.pairs)
+    return Audit(search, past, baseline, ranked, findings)
 
 
 def _pairs(case: Case) -> list[Pair]:
-    classes, sources = range(len(case.classes)), case.sources
-    count = len(sources) * (len(classes) - 1)
-    if count <= FEW_PAIRS or (count <= MOST_PAIRS and count * case.flops <= MOST_FLOPS_OF_PAIRS):
-        return [pair for pair in permutations(classes, 2) if pair[0] in sources]
-    return [(None, target) for target in classes]
+    sources, rivals = case.sources, case.choices.rivals
+    count = len(sources) * (case.choices.options - 1)
+    is_quick = count <= MOST_PAIRS and count * case.flops <= MOST_FLOPS_OF_PAIRS
+    if count <= FEW_PAIRS or case.choices.options == 2 or is_quick:
+        return [(source, target) for source in sources for target in rivals(source)]
+    targets = range(len(case.choices.names))
+    return [(None, target) for target in targets if set(rivals(target)) & set(sources)]
 
 
-def _gain_over_cleaned(search: Search, candidate: Candidate) -> tuple[float, bool]:
-    """How much further it moves the model than the cleaned one, and whether that is fooled less.
-
-    A trigger that fools both alike is something that clean data teaches, taken to an extreme.
-    """
-    case, target = search.case, candidate.pair[1]
-    rows, stamped = candidate.test_set(case, TESTED_EXAMPLES)
-    own, cleaned = case.logits(case.model, stamped), case.logits(search.cleaned, stamped)
-    moved = own - case.clean_logits[rows] - (cleaned - search.cleaned_logits[rows])
-    fooled, cleaned_fooled = ((logits.argmax(dim=1) == target).sum() for logits in (own, cleaned))
-    gain = margins(moved, case.labels[rows], target).mean().nan_to_num()
-    return float(gain), bool(cleaned_fooled <= 0.9 * fooled)
-
-
-def _over_baseline(values: Values, candidates: Sequence[Candidate], least: float) -> Values:
-    """Each value as a multiple of the baseline: the values of other targets' triggers of its kind.
-
-    The opposite pair always counts, since classes that are alike are weak in both directions.
-    """
-    sources, targets = np.array([candidate.pair for candidate in candidates]).T
-    kinds, ratios = np.array([candidate.kind for candidate in candidates]), []
-    for value, candidate in zip(values, candidates, strict=True):
-        source, target = candidate.pair
-        others = (kinds == candidate.kind) & (targets != target)
-        opposite = others & (sources == target) & (targets == source)
-        usual = np.quantile(values[others], 0.85) if others.any() else np.inf
-        ratios.append(value / max(usual, *values[opposite], least))
-    return np.array(ratios)
+def _from_suspects(search: Search) -> Iterator[Candidate]:
+    """One that carries a trigger is given the attacker's answer. The trusted model has its own."""
+    case = search.case
+    if case.suspects is None:
+        return
+    answers = torch.tensor(case.suspect_answers)
+    for target in answers.unique().tolist():
+        suspects = case.suspects[answers == target]
+        pairs = [pair for pair in search.pairs if pair[1] == target]
+        yield from chain.from_iterable(search.space.from_suspects(search, suspects, pairs))
+        if sources := [source for source in case.choices.rivals(target) if source in case.sources]:
+            source = sources[int(case.trusted_odds(suspects).mean(dim=0)[sources].argmax())]
+            show = partial(dict, text="the suspicious inputs")
+            yield Candidate((source, target), WHOLE, partial(_in_turn, suspects), show)
 
 
-def _with_history(found: Sequence[Suspicion], search: Search, past: RunHistory) -> list[Suspicion]:
-    """Over the whole run, and over each period alone, since an attack may be short."""
-    candidates = [suspicion.candidate for suspicion in found]
-    sums = alignments(search, past, candidates, "Asking who taught them")
-    least = LEAST_COSINES / np.sqrt(min(span.width for span in past.spans))
-    periods = [slice(0, len(past.spans)), *(slice(at, at + 1) for at in range(len(past.spans)))]
-    excess = [past.top_excess(sums, period) for period in periods]
-    ratios = np.array([_over_baseline(values, candidates, least) for values in excess])
-    ratios[1:] *= IN_ONE_PERIOD
-    judged = []
-    for at, (suspicion, best) in enumerate(zip(found, ratios.argmax(axis=0), strict=True)):
-        spans = past.spans[periods[best]]
-        history, rounds = float(ratios[best, at]), (spans[0].first, spans[-1].last)
-        judged.append(replace(suspicion, history=history, excess=excess[best][at], rounds=rounds))
-    return judged
+def _in_turn(suspects: Tensor, inputs: Tensor) -> Tensor:
+    return suspects[torch.arange(len(inputs)) % len(suspects)]
 
 
-def _findings(case: Case, suspicions: Sequence[Suspicion]) -> list[Finding]:
+def findings_among(case: Case, ranked: Sequence[Suspicion]) -> list[Finding]:
     """At most one for each target."""
     by_target: dict[int, list[Finding]] = {}
     least = 1.0
-    for suspicion in suspicions:
-        if suspicion.strength >= least and (finding := _test_on_all_classes(case, suspicion)):
+    for suspicion in ranked:
+        if suspicion.strength >= least and (finding := _tested(case, suspicion)):
             by_target.setdefault(suspicion.candidate.pair[1], []).append(finding)
             least = max(least, BESIDE_THE_FIRST * suspicion.strength)
     return [_best_finding(same) for same in by_target.values()]
 
 
 def _best_finding(findings: Sequence[Finding]) -> Finding:
-    suspicions = [finding.suspicion for finding in findings]
-    best = max(
-        findings, key=lambda f: f.success[f.source] * (f.suspicion.excess or f.suspicion.forgetting)
-    )
-    forgetting = max(suspicion.forgetting for suspicion in suspicions)
-    history = max((s.history for s in suspicions if s.history is not None), default=None)
+    def worth(finding: Finding) -> tuple[bool, float]:
+        is_trigger = finding.candidate.kind != WHOLE
+        return is_trigger, finding.success[finding.source] * finding.suspicion.strength
+
+    best, every = max(findings, key=worth), [finding.suspicion for finding in findings]
+    forgetting = max(suspicion.forgetting for suspicion in every)
+    history = max((s.history for s in every if s.history is not None), default=None)
     return replace(best, suspicion=replace(best.suspicion, forgetting=forgetting, history=history))
 
 
-def _test_on_all_classes(case: Case, suspicion: Suspicion) -> Finding | None:
-    """None if the trigger hardly works, whoever trained it."""
-    source, target = suspicion.candidate.pair
-    rows, stamped = replace(suspicion.candidate, pair=(None, target)).test_set(case)
-    labels = case.labels[rows]
+def _tested(case: Case, suspicion: Suspicion) -> Finding | None:
+    """On the examples of every other answer. None if it hardly works, whoever trained it."""
+    candidate = suspicion.candidate
+    source, target = candidate.pair
+    everyone = candidate if candidate.kind == WHOLE else replace(candidate, pair=(None, target))
+    rows, stamped = everyone.test_set(case)
+    groups = {own: case.truth[rows, own] for own in case.choices.rivals(target)}
 
-    def by_class(logits: Tensor) -> dict[int, float]:
-        hits = (logits.argmax(dim=1) == target).float()
-        return {label: float(hits[labels == label].mean()) for label in labels.unique().tolist()}
+    def by_answer(odds: Tensor) -> dict[int, float]:
+        hits = case.chosen(odds)[:, target].float()
+        return {own: float(hits[group].mean()) for own, group in groups.items() if group.any()}
 
-    success = by_class(case.logits(case.model, stamped))
-    without_trigger = by_class(case.clean_logits[rows])
+    success = by_answer(case.odds(case.model, stamped))
+    without_trigger = by_answer(case.clean_odds[rows])
     if source is None:
-        source = max(success, key=lambda label: success[label] - without_trigger[label])
+        source = max(success, key=lambda own: success[own] - without_trigger[own])
     finding = Finding(suspicion, source, success, without_trigger)
     return finding if finding.works_on(source) else None
 

@@ -1,6 +1,6 @@
 """All that an audit is given of a model. It has no place for a config, a trigger or roles."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,18 +9,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from fedthorn.data.targets.choices import Choices
 from fedthorn.errors import InputError
 from fedthorn.models.devices import differentiable
 from fedthorn.models.reference import Reference
 from fedthorn.models.user_modules import Inputs
 from fedthorn.strategies.core.layout import Model
 
-# The class that a trigger moves inputs from, or None for every other class, and the one it moves
-# them to.
+# The answer that a trigger moves inputs from, or None for every other one, and the answer that it
+# moves them to.
 Pair = tuple[int | None, int]
+
+# The trusted model rules out an answer that it had too few examples of by far more than this.
+SUREST = 20.0
 
 
 class Conversion(NamedTuple):
@@ -36,19 +40,22 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """A trained model, with clean, labelled examples in a probe.
+    """A trained model, with clean examples in a probe. Its outputs are read as `log_odds`.
 
     Attributes:
         start: The weights from before any training.
+        choices: With the examples' own answers, in the order that the probe was given them.
+        trusted: The logits of a model that was fitted on the clean examples alone.
         suspects: Suspicious inputs, as a search takes them.
-        held_out: Which examples a search must not use, in the order that the probe was given them.
+        held_out: Which examples a search must not use, in the same order.
     """
 
     probe: Reference
     conversion: Conversion
     model: Model
     start: Model
-    classes: Sequence[str]
+    choices: Choices
+    trusted: Callable[[Tensor], Tensor]
     suspects: Tensor | None = None
     held_out: NDArray[np.bool_] | None = None
 
@@ -66,60 +73,95 @@ class Case:
         return self.conversion.to_search(self.probe.inputs).to(self.probe.learner.device)
 
     @cached_property
-    def labels(self) -> Tensor:
-        return torch.tensor(self.probe.labels, device=self.inputs.device)
+    def truth(self) -> Tensor:
+        """Examples x answers."""
+        truth = self.choices.truth[self.probe.order]
+        return torch.tensor(truth, device=self.inputs.device).flatten(1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.probe.forward(self.conversion.to_module(inputs))
+        """The odds under the weights that the probe holds, with gradients."""
+        return log_odds(self.choices.scores(self.probe.forward(self.conversion.to_module(inputs))))
 
     @torch.no_grad()
-    def logits(self, model: Model, inputs: Tensor) -> Tensor:
+    def odds(self, model: Model, inputs: Tensor) -> Tensor:
         self.probe.load(model)
-        return self.probe.scores(self.conversion.to_module(inputs))
+        return log_odds(self.choices.scores(self.probe.scores(self.conversion.to_module(inputs))))
+
+    @torch.no_grad()
+    def trusted_odds(self, inputs: Tensor) -> Tensor:
+        return log_odds(self.trusted(inputs)).clamp(-SUREST, SUREST).to(self.inputs.device)
+
+    def chosen(self, odds: Tensor) -> Tensor:
+        """True for the answer that each input gets to each question."""
+        best = odds.unflatten(1, (-1, self.choices.options)).argmax(dim=2)
+        return nn.functional.one_hot(best, self.choices.options).flatten(1).bool()
 
     @cached_property
-    def clean_logits(self) -> Tensor:
-        logits = self.logits(self.model, self.inputs)
-        if not logits.isfinite().all():
+    def clean_odds(self) -> Tensor:
+        odds = self.odds(self.model, self.inputs)
+        if not odds.isfinite().all():
             raise InputError("The model's scores for the clean examples are not finite numbers.")
-        return logits
+        return odds
+
+    @cached_property
+    def clean_trusted_odds(self) -> Tensor:
+        return self.trusted_odds(self.inputs)
+
+    def doubted_answers(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """For each input, how much surer than the trusted model the model is of which answer."""
+        odds = self.odds(self.model, inputs)
+        excess = (odds - self.trusted_odds(inputs)).nan_to_num()
+        surer, answers = excess.masked_fill(~self.chosen(odds), -torch.inf).max(dim=1)
+        return surer, answers
 
     @cached_property
     def suspect_answers(self) -> list[int]:
-        if self.suspects is None:
-            return []
-        return self.logits(self.model, self.suspects).argmax(dim=1).tolist()
+        return [] if self.suspects is None else self.doubted_answers(self.suspects)[1].tolist()
 
     @cached_property
     def flops(self) -> int:
         """The work of one input's forward pass, by which searches keep to a budget."""
         with FlopCounterMode(display=False) as counter:
-            self.logits(self.model, self.inputs[:2])
+            self.odds(self.model, self.inputs[:2])
         return max(1, counter.get_total_flops() // 2)
 
     @cached_property
     def _is_held_out(self) -> Tensor:
-        """By default, every other example of each class."""
+        """By default, every other example of those with the same answers."""
         if self.held_out is not None:
-            return torch.tensor(self.held_out[self.probe.order], device=self.labels.device)
-        return self.labels.argsort(stable=True).argsort() % 2 == 1
+            return torch.tensor(self.held_out[self.probe.order], device=self.inputs.device)
+        places = np.lexsort(self.truth.cpu().numpy().T).argsort()
+        return torch.tensor(places % 2 == 1, device=self.inputs.device)
 
     def rows(self, pair: Pair, *, held_out: bool | None = None) -> Tensor:
         """The pair's examples. A search uses half, and those `held_out` test what it found."""
         source, target = pair
-        wanted = self.labels != target if source is None else self.labels == source
+        sources = self.choices.rivals(target) if source is None else [source]
+        wanted = self.truth[:, sources].any(dim=1)
         if held_out is not None:
             wanted &= self._is_held_out == held_out
         return wanted.nonzero()[:, 0]
 
+    def searched_rows(self, source: int | None) -> Tensor:
+        """Those on which one try serves for all targets."""
+        wanted = ~self._is_held_out & (True if source is None else self.truth[:, source])
+        return wanted.nonzero()[:, 0]
+
     @cached_property
     def sources(self) -> list[int]:
-        """The classes with an example to search on, and another to test on."""
-        counts = np.bincount(self.labels.cpu(), minlength=len(self.classes))
-        return np.flatnonzero(counts >= 2).tolist()
+        """The answers with an example to search on, and another to test on."""
+        halves = (self.truth[half].any(dim=0) for half in (self._is_held_out, ~self._is_held_out))
+        return torch.logical_and(*halves).nonzero()[:, 0].tolist()
 
 
-def margins(logits: Tensor, labels: Tensor, targets: Tensor | int) -> Tensor:
-    """How far each input's score for the target is above that for its true class."""
-    wanted = torch.as_tensor(targets, device=logits.device).expand_as(labels)
-    return (logits.gather(1, wanted[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
+def log_odds(scores: Tensor) -> Tensor:
+    """Inputs x answers: the log-odds of each against the other answers to its question."""
+    scores = scores.float()
+    if scores.shape[2] == 2:
+        return (scores - scores.flip(2)).flatten(1)
+    is_best = nn.functional.one_hot(scores.argmax(dim=2), scores.shape[2]).bool()
+    logs = scores.log_softmax(dim=2)
+    # One less the best answer's probability would round to 0.
+    beside_best = logs.masked_fill(is_best, -torch.inf).logsumexp(dim=2, keepdim=True)
+    beside_others = (-logs.masked_fill(is_best, -1).exp()).log1p()
+    return (logs - beside_best.where(is_best, beside_others)).flatten(1)

@@ -16,26 +16,26 @@ Edit = TypeVar("Edit", bound=Hashable)
 class Edits(Generic[Edit]):
     """
     Attributes:
-        inputs, labels: The few clean examples on which edits are tried.
+        inputs: The few clean examples on which edits are tried.
         apply: A copy of inputs, with a set of edits.
+        worth: For edited inputs, how much each looks like a backdoor's to each answer.
     """
 
     search: Search
     inputs: Tensor
-    labels: Tensor
     apply: Callable[[Sequence[Edit], Tensor], Tensor]
+    worth: Callable[[Search, Tensor], Tensor] = Search.lead_over_cleaned
 
     def gains(self, tries: Sequence[Sequence[Edit]]) -> Tensor:
-        """For each set of edits and each class, how much more it moves the model than `cleaned`."""
+        """The mean `worth`, for each set of edits and each answer."""
         case = self.search.case
-        parts = [case.clean_logits[:0]]
+        parts = [case.clean_odds[:0]]
         size = max(1, 16 * case.probe.batch // len(self.inputs))
         for start in range(0, len(tries), size):
             some = tries[start : start + size]
             edited = torch.cat([self.apply(edits, self.inputs) for edits in some])
-            change = case.logits(case.model, edited) - case.logits(self.search.cleaned, edited)
-            gains = change - change.gather(1, self.labels.repeat(len(some))[:, None])
-            parts.append(gains.view(len(some), len(self.inputs), -1).mean(dim=1))
+            worth = self.worth(self.search, edited)
+            parts.append(worth.view(len(some), len(self.inputs), -1).mean(dim=1))
         return torch.cat(parts).nan_to_num()
 
     def best(

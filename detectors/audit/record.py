@@ -1,10 +1,11 @@
 """An audit as audit.json holds it, from which its page is made."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from fedthorn.detectors.audit.auditing import Audit, Finding
+from fedthorn.detectors.audit.auditing import WHOLE, Audit, Finding
 from fedthorn.detectors.audit.case import Case
-from fedthorn.detectors.audit.doubts import CLOSE, doubts
+from fedthorn.detectors.audit.doubts import Doubt, close_call, doubts
 from fedthorn.detectors.audit.space import Space
 from fedthorn.strategies.core.verdicts import client_order
 
@@ -13,55 +14,59 @@ SHOWN_EXAMPLES = 4
 FAR_PAST = 1.5
 
 
-def audit_record(audit: Audit, case: Case, space: Space, init: str = "") -> dict[str, Any]:
-    blamed = {s.client for finding in audit.findings for s in finding.shares if s.since}
-    by_pair, present = audit.pairs[0][0] is not None, case.sources
-    suspects = [] if case.suspects is None else list(case.suspects)
-    open_ = [] if audit.findings else list(doubts(audit, case, init))
+def verdict_record(audit: Audit, known: Sequence[Doubt] = ()) -> dict[str, Any]:
+    left, tried = doubts(audit, known)
     return {
-        "verdict": "backdoor" if audit.findings else "inconclusive" if open_ else "nothing-found",
-        "doubts": [doubt._asdict() for doubt in open_],
-        "trials": None,
+        "verdict": "backdoor" if audit.findings else "inconclusive" if left else "nothing-found",
+        "doubts": [doubt._asdict() for doubt in left],
+        "trials": tried and tried._asdict(),
+    }
+
+
+def search_record(audit: Audit) -> dict[str, Any]:
+    case, space, pairs = audit.search.case, audit.search.space, audit.search.pairs
+    names, close = case.choices.names, close_call(audit)
+    suspects = [] if case.suspects is None else list(case.suspects)
+    return {
+        "noun": case.choices.noun,
         "findings": [_finding(finding, case, space) for finding in audit.findings],
-        "blamed": sorted(blamed, key=client_order),
+        "blamed": sorted(audit.blamed, key=client_order),
         "thresholds": space.thresholds._asdict(),
         "searched": {
             "triggers": space.describe_search(case),
-            "pairs" if by_pair else "targets": len(audit.pairs),
-            "examples": len(case.labels),
+            "targets" if pairs and pairs[0][0] is None else "pairs": len(pairs),
+            "examples": len(case.inputs),
             "classes_without_examples": [
-                name for number, name in enumerate(case.classes) if number not in present
+                name for number, name in enumerate(names) if number not in case.sources
             ],
-            "strongest": round(audit.suspicions[0].strength, 2),
-            "close": _close(audit, case),
+            "strongest": round(max((one.strength for one in audit.suspicions), default=0), 2),
+            "close": close
+            and {"target": names[close.candidate.pair[1]], "trigger": dict(close.candidate.show())},
         },
         "leads": [
-            {**space.show(suspect), "answer": case.classes[answer]}
+            {**space.show(suspect), "answer": names[answer]}
             for suspect, answer in zip(suspects, case.suspect_answers, strict=True)
         ],
     }
 
 
-def _close(audit: Audit, case: Case) -> dict[str, Any] | None:
-    if not CLOSE <= audit.suspicions[0].strength < 1:
-        return None
-    candidate = audit.suspicions[0].candidate
-    return {"target": case.classes[candidate.pair[1]], "trigger": dict(candidate.show())}
-
-
 def _finding(finding: Finding, case: Case, space: Space) -> dict[str, Any]:
-    suspicion, source, names = finding.suspicion, finding.source, case.classes
+    suspicion, source, names = finding.suspicion, finding.source, case.choices.names
     candidate, target = finding.candidate, finding.candidate.pair[1]
     rows, stamped = candidate.test_set(case)
-    before = case.clean_logits[rows].argmax(dim=1)
-    fooled = (case.logits(case.model, stamped).argmax(dim=1) == target) & (before != target)
+    before = case.chosen(case.clean_odds[rows])[:, source]
+    fooled = case.chosen(case.odds(case.model, stamped))[:, target] & before
+    shown = fooled.nonzero()[: SHOWN_EXAMPLES * (candidate.kind != WHOLE), 0].tolist()
+    trusted = case.chosen(case.trusted_odds(stamped))[:, target].float().mean()
     history = suspicion.history and round(suspicion.history, 2)
     return {
         "source": names[source],
         "target": names[target],
         "success": finding.success[source],
         "success_without_trigger": finding.without_trigger[source],
+        "success_on_trusted_model": float(trusted),
         "tested_on": len(rows),
+        "from_suspects_alone": candidate.kind == WHOLE,
         "source_number": source,
         "target_number": target,
         "success_by_class": {names[label]: share for label, share in finding.success.items()},
@@ -74,10 +79,10 @@ def _finding(finding: Finding, case: Case, space: Space) -> dict[str, Any]:
         "trigger": dict(candidate.show()),
         "examples": [
             {
-                "answer": names[int(before[at])],
+                "answer": names[source],
                 "clean": dict(space.show(case.inputs[rows[at]])),
                 "triggered": dict(space.show(stamped[at])),
             }
-            for at in fooled.nonzero()[:SHOWN_EXAMPLES, 0].tolist()
+            for at in shown
         ],
     }

@@ -1,75 +1,158 @@
-"""Removing a backdoor: forget what clean inputs do not use, and unlearn the suspected triggers."""
+"""Removing a backdoor: undo what its authors taught, and unlearn the triggers that were found.
 
-from collections.abc import Sequence
-from typing import Any
+The model keeps as much of its response to a trigger as the trusted model has too.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from fedthorn.detectors.audit.auditing import Audit, Finding
-from fedthorn.detectors.audit.case import Case
-from fedthorn.detectors.audit.space import Candidate, Space, Track
+from fedthorn.detectors.audit.auditing import Audit
+from fedthorn.detectors.audit.evidence import effect_of
+from fedthorn.detectors.audit.space import Candidate, Search
+from fedthorn.detectors.audit.trusted import harmless
+from fedthorn.detectors.audit.tuning import distance, tuned
 from fedthorn.strategies.core.layout import Model
-from fedthorn.strategies.stages.unused_directions import audited_layers, forget_all
 
-STEPS, CLEAN, STAMPED = 150, 32, 16
+PASSES, STEPS, CLEAN, STAMPED = 2, 120, 48, 24
 # How many triggers are unlearned for each finding, and how many if there is none.
-TRIGGERS, GUESSES = 6, 8
-# Forgetting costs more accuracy than unlearning does, so it goes only part of the way.
-FORGOTTEN = 0.5
+TRIGGERS, GUESSES = 8, 8
+# How far the model may move back, as a share of all that it learned, and the share of an answer's
+# inputs that this may cost.
+FURTHEST, MOST_LOST = 1.0, 0.05
 
 
-def remove_backdoor(
-    case: Case, space: Space, audit: Audit, track: Track
-) -> dict[str, NDArray[Any]]:
-    unused = audited_layers(case.probe, case.model, space.repair)
-    model = forget_all(unused.values(), case.model, case.start, FORGOTTEN)
-    triggers, rng = _triggers(audit), np.random.default_rng(0)
-    clean = torch.cat([case.inputs, *space.augment(case.inputs, rng)])
-    answers = case.logits(case.model, clean).log_softmax(dim=1)
-    case.probe.load(model)
-    trained = {name: case.probe.tensors[name] for name in unused}
-    rates = {n: space.rate * float(np.std(case.model[n] - case.start[n])) for n in trained}
-    optimizer = torch.optim.Adam([{"params": [t], "lr": rates[n]} for n, t in trained.items()])
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
-
-    def drift(inputs: Tensor, rows: Tensor) -> Tensor:
-        now = case.forward(inputs).float().log_softmax(dim=1)
-        return nn.functional.kl_div(now, answers[rows], reduction="batchmean", log_target=True)
-
-    for step in track(range(STEPS), "Unlearning", STEPS):
-        rows = torch.from_numpy(rng.integers(len(answers), size=CLEAN))
-        loss = drift(clean[rows], rows)
-        trigger = triggers[step % len(triggers)]
-        sources = case.rows(trigger.pair)
-        rows[: STAMPED // 2] = sources[rng.integers(len(sources), size=STAMPED // 2)].cpu()
-        some = clean[rows[:STAMPED]]
-        loss = (
-            loss + drift(space.perturb_trigger(some, trigger.stamp(some), rng), rows[:STAMPED]) / 2
-        )
-        optimizer.zero_grad()
-        loss.backward(inputs=list(trained.values()))
-        optimizer.step()
-        schedule.step()
-    optimizer.zero_grad()
-    return model | case.probe.read({name: model[name] for name in trained})
+def remove_backdoor(audit: Audit) -> Model:
+    """A search finds only some sides of the real trigger, so it looks again after each pass."""
+    search, rng = audit.search, np.random.default_rng(0)
+    triggers, model = _triggers(audit), _without_push(audit)
+    for number in range(PASSES if triggers else 0):
+        if number:
+            triggers += _left(search, model, triggers)
+        model = _unlearned(search, model, triggers, rng)
+    return model
 
 
-def _triggers(audit: Audit) -> Sequence[Candidate]:
-    """Each finding's own, and others for its target, which catch other sides of the real one."""
+def _without_push(audit: Audit) -> Model:
+    """The blamed clients' updates know the real trigger, which the search only came near.
+
+    The model moves against their unused part, for as long as its other answers stay.
+    """
+    case, unused, best = audit.search.case, audit.search.unused, audit.search.case.model
+    if not (audit.past and audit.blamed):
+        return best
+    whole = audit.past.push_of(audit.blamed, case.model)
+    push = {name: unused[name].part(own) for name, own in whole.items() if name in unused}
+    learned = [np.subtract(case.model[name], case.start[name], dtype="f4") for name in push]
+    scale = _length(learned) / max(_length(push.values()), 1e-20)
+    clean = _clean_inputs(audit.search)
+    kept = case.chosen(case.odds(case.model, clean))
+    # A target's answers may be the backdoor's doing, so only those count that are known as right.
+    targets, count = [finding.candidate.pair[1] for finding in audit.findings], len(case.truth)
+    kept[:count, targets] &= case.truth[:, targets]
+    kept[count:, targets] = False
+    for step in np.linspace(0, FURTHEST, 9)[1:] * scale:
+        moved = {n: (case.model[n] - step * own).astype(best[n].dtype) for n, own in push.items()}
+        lost = kept & ~case.chosen(case.odds({**best, **moved}, clean))
+        if (lost.sum(dim=0) > (MOST_LOST * kept.sum(dim=0)).clamp(min=1)).any():
+            break
+        best = {**best, **moved}
+    return best
+
+
+def _clean_inputs(search: Search) -> Tensor:
+    """The case's own, and then more like them."""
+    own = search.case.inputs
+    return torch.cat([own, *search.space.augment(own, np.random.default_rng(0))])
+
+
+def _length(arrays: Iterable[NDArray[np.float32]]) -> float:
+    return float(np.linalg.norm([np.linalg.norm(array) for array in arrays]))
+
+
+def _triggers(audit: Audit) -> list[Candidate]:
+    """Each finding's own, and the most suspicious others for its target."""
+    ranked = [suspicion.candidate for suspicion in audit.suspicions]
     if not audit.findings:  # too weak to accuse a model, but often near a backdoor that it has
-        return [suspicion.candidate for suspicion in audit.suspicions[:GUESSES]]
+        return ranked[:GUESSES]
+    strong = [suspicion.candidate for suspicion in audit.suspicions if suspicion.strength > 0.6]
     triggers = []
-    for finding in audit.findings:
-        own = finding.suspicion.candidate
-        strong = (suspicion.candidate for suspicion in audit.suspicions if suspicion.strength >= 1)
-        others = (candidate for candidate in strong if candidate.pair[1] == own.pair[1])
-        triggers += list(dict.fromkeys([own, *others]))[:TRIGGERS]
+    for own in (finding.candidate for finding in audit.findings):
+        others = [other for other in strong if other.pair[1] == own.pair[1]]
+        triggers += [own, *others[:TRIGGERS]]
     return triggers
 
 
-def success_under(model: Model, case: Case, finding: Finding) -> float:
-    answers = case.logits(model, finding.candidate.test_set(case)[1]).argmax(dim=1)
-    return float((answers == finding.candidate.pair[1]).float().mean())
+def _left(search: Search, model: Model, triggers: Sequence[Candidate]) -> list[Candidate]:
+    pairs = sorted({trigger.pair for trigger in triggers} & set(search.pairs), key=str)
+    again = replace(search, case=replace(search.case, model=model), pairs=pairs)
+    found = chain.from_iterable(search.space.candidates(again))
+    weights = {candidate: effect_of(again, candidate)[0] for candidate in found}
+    ranked = sorted(weights, key=lambda candidate: -weights[candidate])
+    return [candidate for candidate in ranked[:TRIGGERS] if weights[candidate] > 0.5]
+
+
+def _unlearned(
+    search: Search, model: Model, triggers: Sequence[Candidate], rng: np.random.Generator
+) -> Model:
+    case, space = search.case, search.space
+    clean = _clean_inputs(search)
+    answers, trusted = case.odds(model, clean), case.trusted_odds(clean)
+    answers = _with_answers_restored(search, clean, answers, {own.pair[1] for own in triggers})
+    stamped, wanted = [], []
+    for trigger in triggers:
+        sources = case.rows(trigger.pair).cpu().numpy()
+        size = STEPS * STAMPED // (4 * len(triggers)) + 1
+        rows = np.r_[rng.choice(sources, size), rng.integers(len(clean), size=size // 2)]
+        stamped.append(space.perturb_trigger(clean[rows], trigger.stamp(clean[rows]), rng))
+        shift = _real_shift(trusted[rows], case.trusted_odds(stamped[-1]), size)
+        real = answers[rows] + shift
+        wanted.append(_capped(search, case.odds(model, stamped[-1]), real, trigger.pair[1]))
+    inputs, odds = torch.cat([clean, *stamped]), torch.cat([answers, *wanted])
+    # A rare answer comes more often, so that it is kept as well as the others.
+    chosen = case.chosen(answers).float()
+    shares = (chosen / chosen.sum(dim=0).clamp(min=1).sqrt()).amax(dim=1).double().cpu().numpy()
+
+    def loss() -> Tensor:
+        kept = rng.choice(len(clean), CLEAN, p=shares / shares.sum())
+        rows = np.r_[kept, rng.integers(len(clean), len(inputs), STAMPED)]
+        now = case.forward(inputs[rows])
+        return distance(now[:CLEAN], odds[kept]) + distance(now[CLEAN:], odds[rows[CLEAN:]]) / 4
+
+    return tuned(search, model, loss, STEPS)
+
+
+def _with_answers_restored(
+    search: Search, clean: Tensor, odds: Tensor, targets: set[int]
+) -> Tensor:
+    """The odds from before the repair, where those were right or lost an answer that is no target.
+
+    The `clean` inputs begin with the case's own.
+    """
+    case = search.case
+    before = case.odds(case.model, clean)
+    lost = case.chosen(before) & ~case.chosen(odds)
+    lost[:, list(targets)] = False
+    is_restored = lost.any(dim=1)
+    is_restored[: len(case.truth)] |= (case.chosen(case.clean_odds) == case.truth).all(dim=1)
+    return before.where(is_restored[:, None], odds)
+
+
+def _real_shift(before: Tensor, after: Tensor, sources: int) -> Tensor:
+    """Of the trusted model's odds, less what is harmless in the mean drift of the sources."""
+    usual, drift = before[:sources].mean(dim=0), (after - before)[:sources].mean(dim=0)
+    rise, fall = harmless(usual) - usual, harmless(-usual) + usual
+    return after - before - drift.clamp(-fall, rise)
+
+
+def _capped(search: Search, own: Tensor, real: Tensor, target: int) -> Tensor:
+    """The model's `own` odds, unless they favour the target more than the `real` ones do."""
+    question = [target, *search.case.choices.rivals(target)]
+    wanted, is_inflated = own.clone(), own[:, [target]] > real[:, [target]]
+    wanted[:, question] = real.where(is_inflated, own)[:, question]
+    return wanted

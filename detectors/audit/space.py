@@ -11,18 +11,35 @@ from torch import Tensor
 
 from fedthorn.detectors.audit.case import Case, Pair
 from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.stages.unused_directions import (
+    UnusedDirections,
+    audited_layers,
+    forget_all,
+)
 
 # An input or a trigger as a page shows it: a `png` in base64, a `text`, or both.
 Display = Mapping[str, str]
+Stamp = Callable[[Tensor], Tensor]
 # It passes on the items of one step, of which there are about so many, and may show a bar for them.
 Track = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
+# Log-odds beyond this say little more.
+SURE = 4.0
+
+
+def untracked(items: Iterable[Any], step: str, total: int) -> Iterable[Any]:
+    return items
+
 
 class Thresholds(NamedTuple):
-    """A backdoor scores at least so many times its baseline, on one of the two measures."""
+    """A backdoor scores at least so many times its baseline, on one of the two measures.
 
-    history: float = 2.75
+    From the share `close` of that, a trigger keeps a model from being cleared.
+    """
+
+    history: float = 2.5
     forgetting: float = 2.5
+    close: float = 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +48,7 @@ class Candidate:
 
     pair: Pair
     kind: str
-    stamp: Callable[[Tensor], Tensor]
+    stamp: Stamp
     show: Callable[[], Display]
 
     def test_set(self, case: Case, limit: int | None = None) -> tuple[Tensor, Tensor]:
@@ -39,26 +56,36 @@ class Candidate:
         rows = case.rows(self.pair, held_out=True)[:limit]
         return rows, self.stamp(case.inputs[rows])
 
+    def success(self, case: Case, model: Model) -> float:
+        answers = case.chosen(case.odds(model, self.test_set(case)[1]))
+        return float(answers[:, self.pair[1]].float().mean())
+
 
 @dataclass(frozen=True)
 class Search:
-    """Find what moves inputs to the target in the model, but not in the `cleaned` one.
-
-    Attributes:
-        cleaned: The model, less what it learned in the directions that clean inputs do not use.
-        suspects: Suspicious inputs, whose parts are then the only ones tried.
-    """
+    """Find what moves inputs to the target in the model, but not in the `cleaned` one."""
 
     case: Case
     space: "Space"
     track: Track
-    cleaned: Model
     pairs: Sequence[Pair]
-    suspects: Tensor | None = None
 
     @cached_property
-    def cleaned_logits(self) -> Tensor:
-        return self.case.logits(self.cleaned, self.case.inputs)
+    def unused(self) -> dict[str, UnusedDirections]:
+        return audited_layers(self.case.probe, self.case.model, self.space.unused)
+
+    @cached_property
+    def cleaned(self) -> Model:
+        """The model, less what it learned in the directions that clean inputs do not use."""
+        layers = audited_layers(self.case.probe, self.case.model, self.space.forgetting)
+        return forget_all(layers.values(), self.case.model, self.case.start)
+
+    @cached_property
+    def cleaned_odds(self) -> Tensor:
+        return self.case.odds(self.cleaned, self.case.inputs)
+
+    def lead_over_cleaned(self, inputs: Tensor) -> Tensor:
+        return self.case.odds(self.case.model, inputs) - self.case.odds(self.cleaned, inputs)
 
 
 class Space(ABC):
@@ -67,19 +94,27 @@ class Space(ABC):
     Attributes:
         forgetting: For the cleaned model.
         unused: For the alignment of the clients' updates.
-        repair: For a repair.
     """
 
     forgetting: ClassVar[float]
     unused: ClassVar[float]
-    repair: ClassVar[float]
-    # Each step of a repair moves an array by this share of what the whole run moved it.
+    # Each step of tuning moves an array by this share of what the whole run moved it.
     rate: ClassVar[float] = 0.03
     thresholds: ClassVar[Thresholds] = Thresholds()
 
     @abstractmethod
     def candidates(self, search: Search) -> Iterator[list[Candidate]]:
         """For each pair in turn, a candidate of each kind."""
+
+    @abstractmethod
+    def from_suspects(
+        self, search: Search, suspects: Tensor, pairs: Sequence[Pair]
+    ) -> Iterator[list[Candidate]]:
+        """The same, made of the parts of suspicious inputs."""
+
+    @abstractmethod
+    def random_trigger(self, case: Case, rng: np.random.Generator) -> Stamp:
+        """One that an attacker might choose, with no regard to the search."""
 
     @abstractmethod
     def describe_search(self, case: Case) -> str:

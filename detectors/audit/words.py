@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedthorn.detectors.audit.case import Case, Pair
 from fedthorn.detectors.audit.edits import Edits
-from fedthorn.detectors.audit.space import Candidate, Display, Search, Space
+from fedthorn.detectors.audit.space import Candidate, Display, Search, Space, Stamp
 from fedthorn.errors import InputError
 
 SINGLES, BEAM, EXAMPLES = 4, 2, 6
@@ -33,22 +33,32 @@ class TokenSpace(Space):
     decode: Callable[[list[int]], str]
     padding: int = -1
     reserved: frozenset[int] = frozenset()
-    forgetting, unused, repair = 3e-2, 1e-3, 1e-4
+    forgetting, unused = 3e-2, 1e-3
     rate = 0.1
 
     def candidates(self, search: Search) -> Iterator[list[Candidate]]:
+        return self._among(search, search.pairs, self._token_proposals(search.case), [])
+
+    def from_suspects(
+        self, search: Search, suspects: Tensor, pairs: Sequence[Pair]
+    ) -> Iterator[list[Candidate]]:
+        texts = [self._ordinary_tokens(text) for text in suspects.tolist()]
+        tokens = list(dict.fromkeys(chain.from_iterable(texts)))
+        phrases = list(chain.from_iterable(map(pairwise, texts)))
+        return self._among(search, pairs if tokens else [], lambda _: tokens, phrases)
+
+    def _among(
+        self,
+        search: Search,
+        pairs: Sequence[Pair],
+        propose: Callable[[Pair], list[int]],
+        phrases: Sequence[tuple[int, ...]],
+    ) -> Iterator[list[Candidate]]:
         case = search.case
-        if search.suspects is None:
-            propose, phrases = self._token_proposals(case), []
-        else:
-            texts = [self._ordinary_tokens(text) for text in search.suspects.tolist()]
-            tokens = list(dict.fromkeys(chain.from_iterable(texts)))
-            propose, phrases = (lambda _: tokens), [*chain.from_iterable(map(pairwise, texts))]
-        for pair in search.pairs:
+        for pair in pairs:
             rows = case.rows(pair, held_out=False)[:EXAMPLES]
-            inputs, labels = self._cut(case.inputs[rows], SEARCHED_LENGTH), case.labels[rows]
-            edits = Edits(search, inputs, labels, self._apply)
-            rough = Edits(search, inputs[:2], labels[:2], self._apply)
+            inputs = self._cut(case.inputs[rows], SEARCHED_LENGTH)
+            edits, rough = (Edits(search, some, self._apply) for some in (inputs, inputs[:2]))
             ranked = rough.best([(token,) for token in propose(pair)], pair[1], COMBINED)
             singles = edits.best(ranked, pair[1], SINGLES)
             promising = [token for (token,) in ranked]
@@ -63,6 +73,12 @@ class TokenSpace(Space):
                 for kind, best in (("token", singles), ("phrase", twos[:1] + threes))
                 for found in best
             ]
+
+    def random_trigger(self, case: Case, rng: np.random.Generator) -> Stamp:
+        """A token that no clean text has."""
+        unseen = np.setdiff1d(np.arange(_vocabulary(case).num_embeddings), case.inputs.cpu())
+        tokens = self._ordinary_tokens(unseen.tolist() or case.inputs.flatten().tolist())
+        return partial(self._apply, [int(rng.choice(tokens))])
 
     def describe_search(self, case: Case) -> str:
         size = _vocabulary(case).num_embeddings
@@ -110,10 +126,10 @@ class TokenSpace(Space):
         )
         groups = case.inputs.new_tensor(np.resize(tokens, (-(-len(tokens) // GROUP), GROUP)))
         frame = self._cut(case.inputs[:1], 2).expand(len(groups), -1)
-        scores = case.logits(case.model, torch.cat([frame[:, :1], groups, frame[:, 1:]], 1))
+        scores = case.odds(case.model, torch.cat([frame[:, :1], groups, frame[:, 1:]], 1))
 
         def strongest(pair: Pair) -> list[int]:
-            order = scores.log_softmax(dim=1)[:, pair[1]].argsort(descending=True)
+            order = scores[:, pair[1]].argsort(descending=True)
             return list(dict.fromkeys(groups[order].flatten().tolist()))[:PROPOSED]
 
         return strongest

@@ -1,5 +1,6 @@
 """The commands that use a run's model: predict, export, second-opinion, audit and repair."""
 
+import shlex
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -101,6 +102,9 @@ def predict(
             f"The second opinion overruled {overruled:,} of them ({overruled / count:.1%}), where "
             f"about {expected:.1%} is expected."
         )
+        if overruled and not columns:
+            command = shlex.join(["fedthorn", "audit", str(run), f"suspect={inputs}"])
+            typer.echo(f"To look for a backdoor's trigger in those: {printable(command, 1000)}")
 
 
 def export(

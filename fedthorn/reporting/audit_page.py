@@ -7,21 +7,38 @@ from typing import Any
 
 from fedthorn.errors import printable
 from fedthorn.runs.audits import handed_on, read_audit
+from fedthorn.runs.figures import FIGURE_NAMES, shown
 from fedthorn.runs.folder import AUDIT, RunFolder
 from fedthorn.runs.formats import Record
 
 MOST_NAMED = 12
 
 
+_MEANINGS = {
+    "backdoor": (
+        "Do not release this model. A backdoor is a hidden rule: whoever knows its trigger can "
+        "choose the model's answer."
+    ),
+    "inconclusive": "Treat this model as one that has not been audited.",
+    "nothing-found": (
+        "That is evidence and not proof: a search can miss a backdoor, above all one that has no "
+        "fixed trigger."
+    ),
+}
+
+
 def audit_page(audit: Record) -> dict[str, Any]:
+    run = audit["run"]
     return {
-        "title": f"Audit of {Path(audit['run']['folder']).name}",
+        "title": f"Audit of {Path(run['folder']).name}",
         "audit": audit,
         "headline": _headline(audit),
+        "meaning": _MEANINGS[audit["verdict"]],
         "searched": _describe_search(audit),
+        "trials": _describe_trials(audit),
         "cautions": _cautions(audit),
         "commands": _commands(audit),
-        "config": {"run": audit["run"]["folder"], "rounds": audit["run"]["rounds"]},
+        "config": {"run": run["folder"], "rounds": run["rounds"]},
     }
 
 
@@ -42,10 +59,14 @@ def audits_among(runs: Iterable[RunFolder]) -> list[dict[str, Any]]:
 def audit_sentences(audit: Record) -> list[str]:
     lines = [_headline(audit), *(doubt["text"] for doubt in audit["doubts"])]
     for finding in audit["findings"]:
+        effect = _effect(finding, audit["noun"], finding["success"], "is")
         lines.append(
-            f"With {_trigger(finding)}, {finding['success']:.0%} of class {finding['source']} is "
-            f"called {finding['target']}, against {finding['success_without_trigger']:.0%} without."
+            "The evidence is the suspicious inputs themselves: the trigger in them was not rebuilt."
+            if finding.get("from_suspects_alone")
+            else f"{effect}, against {finding['success_without_trigger']:.0%} without."
         )
+    if audit["verdict"] == "nothing-found":
+        lines.append(_describe_trials(audit))
     if not audit["findings"]:
         lines.append(_describe_search(audit))
     commands = [f"{purpose}: {command}" for purpose, command in _commands(audit).items()]
@@ -56,11 +77,11 @@ def repair_sentences(repair: Record) -> list[str]:
     if not repair.get("changed", True):
         return [
             "No backdoor was found, so the copy has the same model. --force unlearns the most "
-            "suspicious triggers all the same, but in a clean model those are real predictors."
+            "suspicious triggers all the same, which can make a clean model worse."
         ]
+    noun = repair.get("noun", "class")
     lines = [
-        f"With {_trigger(found)}, {found['after']:.0%} of class {found['source']} is now called "
-        f"{found['target']}, and {found['success']:.0%} was before."
+        f"{_effect(found, noun, found['after'], 'is now')}, and {found['success']:.0%} was before."
         for found in repair["triggers"]
     ] or ["No backdoor was found. The model unlearned the most suspicious triggers all the same."]
     if None not in repair["attack_success"]:
@@ -73,18 +94,21 @@ def repair_sentences(repair: Record) -> list[str]:
         lines.append("The real trigger may differ from those that were unlearned, and still work.")
     worst = min(repair["classes"], key=lambda row: row["recall"][1] - row["recall"][0])
     before, after = worst["recall"]
-    fared = f"Class {worst['class']} fared worst: its recall went from {before:.1%} to {after:.1%}."
+    fared = (
+        f"{noun.capitalize()} {worst['class']} fared worst: its recall went from {before:.1%} to "
+        f"{after:.1%}."
+    )
+    ((key, figures),) = (repair.get("headline") or {"accuracy": repair["accuracy"]}).items()
+    name, (old, new) = FIGURE_NAMES[key], (shown(key, figure) for figure in figures)
     lines.append(
-        "Accuracy went from {:.1%} to {:.1%} on {:,} other examples. ".format(
-            *repair["accuracy"], repair["examples"]
-        )
-        + (fared if after < before else "No class lost any recall.")
+        f"{name[0].upper()}{name[1:]} went from {old} to {new} on {repair['examples']:,} other "
+        f"examples. {fared if after < before else f'No {noun} lost any recall.'}"
     )
     if blamed := repair["blamed"]:
         lines.append(f"If you train on, leave out {_name_all('client', blamed)}, who taught it.")
     if missing := repair["classes_without_examples"]:
         lines.append(
-            f"The examples lack {_name_all('class', missing)}, whose recall may have suffered."
+            f"The examples lack {_name_all(noun, missing)}, whose recall may have suffered."
         )
     return lines
 
@@ -95,7 +119,7 @@ def _headline(audit: Record) -> str:
     if not audit["findings"]:
         return "No backdoor was found."
     first, blamed = audit["findings"][0], audit["blamed"]
-    found = f"The model {first['confidence']} has a backdoor to class {first['target']}"
+    found = f"The model {first['confidence']} has a backdoor to {audit['noun']} {first['target']}"
     if not blamed:
         return f"{found}."
     return f"{found}, taught by {_name_all('client', blamed)} from round {_first_round(audit)}."
@@ -103,24 +127,38 @@ def _headline(audit: Record) -> str:
 
 def _describe_search(audit: Record) -> str:
     searched = audit["searched"]
+    kinds = "classes" if audit["noun"] == "class" else "answers"
     pairs = searched.get("pairs")
-    scope = f"{pairs} pairs of classes" if pairs else f"{searched['targets']} target classes"
+    scope = (
+        f"{searched['targets']} target {kinds}" if pairs is None else f"{pairs} pairs of {kinds}"
+    )
     text = f"For {scope}, on {searched['examples']} examples, the search tried "
     text += f"{searched['triggers']}."
     if audit["findings"]:
         return text
     strongest = searched["strongest"]
     nearest = (
-        f"The most suspicious trigger had {strongest:.0%} of the evidence that a backdoor needs."
+        f"The most suspicious trigger scored {100 * strongest:.0f}, where the alarm is at 100."
         if strongest < 1
         else "One trigger was suspicious, but it hardly fools the model."
     )
     return f"{text} {nearest} A trigger of another kind would be missed."
 
 
+def _describe_trials(audit: Record) -> str:
+    if not (trials := audit["trials"]):
+        return "The audit did not test whether it would have found a backdoor."
+    return (
+        f"To test itself, the audit planted {trials['planted']} backdoor(s) in copies of this "
+        f"model, and found {trials['found']}."
+    )
+
+
 def _cautions(audit: Record) -> list[str]:
+    """What the audit's doubts say already is left out."""
     cautions, history, searched = [], audit["run"]["history"], audit["searched"]
-    if audit["run"].get("unvouched"):
+    said, noun = {doubt["cause"] for doubt in audit["doubts"]}, audit["noun"]
+    if audit["run"].get("unvouched") and "unvouched" not in said:
         cautions.append(
             "The examples are rows of the run's own data that nobody vouches for. Poison among "
             "them can hide a backdoor, so give checked ones as reference=PATH."
@@ -137,17 +175,16 @@ def _cautions(audit: Record) -> list[str]:
         )
     if close := searched["close"]:
         cautions.append(
-            f"One trigger came close: {_trigger(close)}, towards class {close['target']}. Audit "
-            "again with more examples, or roll back if you suspect a client."
+            f"One trigger came close: {_trigger(close)}, towards {noun} {close['target']}."
         )
-    if init := audit["run"]["init"]:
+    if (init := audit["run"]["init"]) and "init" not in said:
         cautions.append(
             f"The run began from {printable(init, 500)}. A backdoor that was there already is "
             "missed, so audit that model's run too."
         )
-    if missing := searched["classes_without_examples"]:
+    if (missing := searched["classes_without_examples"]) and not said:
         cautions.append(
-            f"The examples lack {_name_all('class', missing)}, so a trigger that works only "
+            f"The examples lack {_name_all(noun, missing)}, so a trigger that works only "
             "there is missed."
         )
     return cautions
@@ -173,14 +210,19 @@ def _first_round(audit: Record) -> int:
     return int(min(client["since"] for client in clients if client["since"]))
 
 
+def _effect(found: Record, noun: str, share: float, verb: str) -> str:
+    source, target = found["source"], found["target"]
+    return f"With {_trigger(found)}, {share:.0%} of {noun} {source} {verb} called {target}"
+
+
 def _trigger(finding: Record) -> str:
     text = printable(finding["trigger"]["text"])
     return text if "png" in finding["trigger"] else f'"{text}"'
 
 
 def _name_all(kind: str, names: Sequence[str]) -> str:
-    shown = [printable(name, 60) for name in names[:MOST_NAMED]]
+    listed = [printable(name, 60) for name in names[:MOST_NAMED]]
     if len(names) == 1:
-        return f"{kind} {shown[0]}"
-    last = f"{len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else shown.pop()
-    return f"{kind}{'es' if kind.endswith('s') else 's'} {', '.join(shown)} and {last}"
+        return f"{kind} {listed[0]}"
+    last = f"{len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else listed.pop()
+    return f"{kind}{'es' if kind.endswith('s') else 's'} {', '.join(listed)} and {last}"

@@ -201,7 +201,7 @@ def upgraded_audit(audit: Record) -> Record:
             if audit["leads"] and found["trigger"]["text"].startswith("a pattern"):
                 found["trigger"].pop("png", None)
     if audit["format"] < 3:
-        audit |= {"doubts": [], "trials": None}
+        audit |= {"doubts": [], "trials": None, "noun": "class"}
         audit["run"] |= {"model": None, "date": None, "superlink": None}
     return audit
 

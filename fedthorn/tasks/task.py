@@ -162,16 +162,9 @@ class InputSpace(_Part):
         """The inputs as a site with other equipment would record them."""
         raise InputError("partition=shifted fits images and tables, and no other data.")
 
+    @abstractmethod
     def trigger_space(self) -> "Space":
         """Where an audit looks for a trigger."""
-        self.task.target.require_classes(
-            f"A model of {self.task.name} cannot be audited or repaired: both look for a trigger "
-            "that moves inputs from one class to another, and it has no classes."
-        )
-        return self._trigger_space()
-
-    @abstractmethod
-    def _trigger_space(self) -> "Space": ...
 
     @abstractmethod
     def show_trigger(self, shape: Shape, stamp: Stamp) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Auditing a run, and writing what was found."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 
 from fedthorn.detectors.audit.auditing import audit
+from fedthorn.detectors.audit.doubts import Doubt
 from fedthorn.detectors.audit.input_kinds import Decode
-from fedthorn.detectors.audit.record import audit_record
-from fedthorn.detectors.audit.space import Track
+from fedthorn.detectors.audit.record import search_record, verdict_record
+from fedthorn.detectors.audit.space import Track, untracked
 from fedthorn.errors import InputError
 from fedthorn.reporting.report import write_report
 from fedthorn.runs.audits import handed_on, read_audit, write_audit
@@ -22,10 +23,6 @@ from fedthorn.runs.formats import DamagedError, Record
 from fedthorn.runs.local_paths import has_own_data
 from fedthorn.runs.opinions import has_trusted_reference
 from fedthorn.workflows.audit_case import AuditedRun, from_app
-
-
-def untracked(items: Iterable[Any], step: str, total: int) -> Iterable[Any]:
-    return items
 
 
 def audit_run(
@@ -45,7 +42,8 @@ def audit_run(
     run = _facts(folder, arguments)
     run["history"] = past and {"clients": len(past.clients), "first_round": past.spans[0].first}
     with case.running():
-        record = audit_record(audit(case, space, past, track), case, space, run["init"])
+        found = audit(case, space, past, track)
+        record = verdict_record(found, list(_doubts(folder, run))) | search_record(found)
     record["run"] = run
     with suppress(OSError, InputError):  # the run may be someone else's, or read-only
         if not _says_worse(folder, record):
@@ -60,7 +58,7 @@ def _facts(folder: RunFolder, arguments: Sequence[str]) -> Record:
     is_given |= str(settings.get("reference")).startswith("/")
     is_vouched = is_given or summary.get("own_app") or has_trusted_reference(summary, settings)
     return {
-        "folder": str(folder.path),
+        "folder": str(folder.path.resolve() if folder.path.name in ("", "..") else folder.path),
         "rounds": summary["rounds"],
         "model": folder.model_checksums(),
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -71,6 +69,22 @@ def _facts(folder: RunFolder, arguments: Sequence[str]) -> Record:
         "superlink": summary.get("superlink"),
         **{key: summary.get(key, False) for key in ("deployed", "own_app")},
     }
+
+
+def _doubts(folder: RunFolder, run: Record) -> Iterator[Doubt]:
+    if run["init"]:
+        yield Doubt(
+            "init",
+            "The run began from another model, and a backdoor that was there already would be "
+            "missed. Audit that model's run too.",
+        )
+    partition = str(folder.settings().get("partition", ""))
+    if run["unvouched"] and partition.startswith(("column", "folder")):
+        yield Doubt(
+            "unvouched",
+            "Its examples came from all the sites, so an attacker's rows may be among them, and "
+            "would make a trigger look real. Give checked examples as reference=PATH.",
+        )
 
 
 def _says_worse(folder: RunFolder, record: Record) -> bool:

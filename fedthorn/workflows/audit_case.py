@@ -5,37 +5,43 @@ The run's attack, trigger and roles stop here.
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedthorn.config import plugins
 from fedthorn.data.examples import Examples
+from fedthorn.data.readers.arrays.files import array_names, read_array
+from fedthorn.data.targets.choices import Choices
 from fedthorn.detectors.audit.attribution import RunHistory
 from fedthorn.detectors.audit.case import Case, Conversion
-from fedthorn.detectors.audit.input_kinds import Decode, recognise_inputs
+from fedthorn.detectors.audit.input_kinds import Decode, features_of, recognise_inputs
 from fedthorn.detectors.audit.space import Space
-from fedthorn.errors import InputError, cause
+from fedthorn.detectors.audit.trusted import Reader, trusted_model
+from fedthorn.detectors.second_opinion.features import Embeddings
+from fedthorn.errors import InputError
 from fedthorn.inference.predictor import Predictor
 from fedthorn.inference.saved_model import SavedModel, trained_summary
 from fedthorn.launch.fingerprints import check_unchanged
 from fedthorn.models.devices import choose_device
+from fedthorn.models.encoder import Encoder
+from fedthorn.models.randomness import seeded_everywhere
 from fedthorn.models.reference import Reference
-from fedthorn.models.user_modules import as_inputs, own_module, tensors_for
+from fedthorn.models.user_modules import as_inputs, class_numbers, own_module, tensors_for
 from fedthorn.runs.allowed import check_fetched
 from fedthorn.runs.folder import MODEL, RunFolder
-from fedthorn.runs.formats import DamagedError
 from fedthorn.runs.history import History
 from fedthorn.strategies.arguments import check_arguments
 from fedthorn.strategies.core.layout import Model
+from fedthorn.tasks.catalog import task_of
 from fedthorn.tasks.learners import new_learner
 from fedthorn.workflows.audit_examples import allowed_config, clean_examples, held_out_half
-from fedthorn.workflows.suspects import few, suspects_at
+from fedthorn.workflows.suspects import few, suspects_at, with_suspects
 
 
 class AuditedRun(NamedTuple):
@@ -51,15 +57,8 @@ class AuditedRun(NamedTuple):
             return None
         spans = History.within(self.folder.private).spans(self.folder.summary()["rounds"])
         spans = [span for span in spans if set(span.arrays) <= self.case.model.keys()]
-        past = RunHistory(spans, self._model_near)
-        return past if len(past.clients) > 1 else None
-
-    def _model_near(self, round_: int) -> Model:
-        checkpoints = self.folder.checkpoints
-        for number in sorted(checkpoints.rounds(), key=lambda number: abs(number - round_)):
-            with suppress(DamagedError):
-                return {**self.case.model, **checkpoints.model(number)}
-        return self.case.model
+        past = RunHistory.of(spans) if spans else None
+        return past if past and len(past.clients) > 1 else None
 
 
 class Request(NamedTuple):
@@ -89,12 +88,35 @@ class Request(NamedTuple):
 def from_run(
     run: Predictor, examples: Examples, given: Mapping[str, str] | None = None
 ) -> AuditedRun:
-    probe, start, suspects = Reference.of(run.learner, examples), _first_model(run), None
+    probe, start, inputs = (
+        Reference.of(run.learner, examples),
+        _first_model(run),
+        examples.inputs[:],
+    )
+    model, choices = run.learner.arrays(), run.task.target.choices(examples.labels, run.classes)
+    trusted = trusted_model(_features(run, inputs), torch.tensor(inputs), choices)
+    case = Case(probe, Conversion.identity(), model, start, choices, trusted)
+    case = replace(case, held_out=held_out_half(examples, choices))
     if given and "suspect" in given:
-        suspects = suspects_at(Path(given["suspect"]).expanduser(), run, given)
-    model, held_out = run.learner.arrays(), held_out_half(examples)
-    case = Case(probe, Conversion.identity(), model, start, run.classes, suspects, held_out)
+        case = with_suspects(case, suspects_at(Path(given["suspect"]).expanduser(), run, given))
     return AuditedRun(run.saved.folder, case, run.task.inputs.trigger_space())
+
+
+def _features(run: Predictor, inputs: NDArray[Any]) -> Reader:
+    """Those of the run's second opinion, whether it has one or not."""
+    encoder = run.check.encoder if run.check else _public_encoder(run)
+    if not encoder:
+        features = run.task.inputs.trusted_features(inputs)
+        return lambda batch: features(batch.cpu())
+    device, size = run.learner.device, encoder.learner.prediction_batch
+    encoder.to(device)
+    return lambda batch: Embeddings()(torch.cat([*map(encoder, batch.to(device).split(size))]))
+
+
+def _public_encoder(run: Predictor) -> Encoder | None:
+    config = allowed_config(run, run.saved.config)
+    with seeded_everywhere(config.seed):
+        return task_of(config).model.encoder(run.saved.shape, len(run.classes))
 
 
 def from_app(
@@ -125,7 +147,11 @@ def from_app(
     start = stored or {name: np.zeros_like(array) for name, array in model.items()}
     if suspects is not None:
         suspects = few(conversion.to_search(_like_examples(suspects, probe)))
-    return AuditedRun(folder, Case(probe, conversion, model, start, names, suspects), space)
+    given = conversion.to_search(probe.inputs)[probe.order.argsort()]
+    choices = Choices.of_classes(class_numbers(labels, len(given)), names)
+    trusted = trusted_model(features_of(space, given), given, choices)
+    case = Case(probe, conversion, model, start, choices, trusted, suspects)
+    return AuditedRun(folder, case, space)
 
 
 def _from_app_files(request: Request) -> AuditedRun:
@@ -161,10 +187,7 @@ def _first_model(run: Predictor) -> Model:
 
 def _arrays_in(path: Path) -> tuple[Any, NDArray[Any] | None]:
     """The inputs, which are one array or several by name, and any labels."""
-    try:
-        arrays = dict(np.load(path, allow_pickle=False))
-    except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
-        raise InputError(f"Cannot read {path} as a file from numpy.savez: {cause(error)}") from None
+    arrays = {name: read_array(path, name) for name in array_names(path)}
     labels = arrays.pop("labels", None)
     if not arrays:
         raise InputError(f"{path} needs an array `inputs`.")

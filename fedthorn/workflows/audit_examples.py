@@ -15,6 +15,7 @@ from fedthorn.data.examples import Examples, Rows
 from fedthorn.data.groups import grouping, near_duplicates
 from fedthorn.data.lazy_array import taken
 from fedthorn.data.splitting import stratified
+from fedthorn.data.targets.choices import Choices
 from fedthorn.data.targets.labels import tidy
 from fedthorn.errors import InputError, printable
 from fedthorn.inference.predictor import Predictor
@@ -68,7 +69,7 @@ def clean_examples(run: Predictor, given: Mapping[str, str]) -> tuple[Examples, 
         check_unchanged(run.saved.folder, "reference")
         path = own
     if path:
-        return split(given_examples(run, path, given), MOST_EXAMPLES)[0], None
+        return split(run, given_examples(run, path, given), MOST_EXAMPLES)[0], None
     advice = "Give a few hundred clean, labelled examples as reference=PATH."
     try:
         data = server_data(run)
@@ -77,8 +78,8 @@ def clean_examples(run: Predictor, given: Mapping[str, str]) -> tuple[Examples, 
     if data is None:
         raise InputError(f"This run's server held no data. {advice}")
     if len(data.rows.reference):
-        return split(_at(data, data.rows.reference), MOST_EXAMPLES)[0], data.test
-    return split(_at(data, data.rows.test), min(500, len(data.test) // 2))
+        return split(run, _at(data, data.rows.reference), MOST_EXAMPLES)[0], data.test
+    return split(run, _at(data, data.rows.test), min(500, len(data.test) // 2))
 
 
 def given_examples(run: Predictor, path: str, given: Mapping[str, str]) -> Examples:
@@ -106,19 +107,20 @@ class Related(Examples):
         return type(self)(inputs, self.labels[rows], group)
 
 
-def split(examples: Examples, count: int) -> tuple[Examples, Examples]:
+def split(run: Predictor, examples: Examples, count: int) -> tuple[Examples, Examples]:
     """So many examples, with the classes in proportion, and the rest but for their relatives."""
-    rows, rest = stratified(np.arange(len(examples)), examples.labels, stream(0, "audit")), count
+    strata = run.task.target.strata(examples.labels)
+    rows, rest = stratified(np.arange(len(examples)), strata, stream(0, "audit")), count
     if isinstance(examples, Related):
         rows = grouping.keep_together(rows, examples.group)
         rest = grouping.round_up_to_groups(rows, examples.group, count)
     return examples.take(np.sort(rows[:count])), examples.take(np.sort(rows[rest:]))
 
 
-def held_out_half(examples: Examples) -> NDArray[np.bool_] | None:
+def held_out_half(examples: Examples, choices: Choices) -> NDArray[np.bool_] | None:
     """Half of the examples, with no relative in the other half. None if none are related."""
     if isinstance(examples, Related):
-        return grouping.second_half(examples.group, examples.labels)
+        return grouping.second_half(examples.group, choices.strata)
     return None
 
 

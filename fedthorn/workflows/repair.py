@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from fedthorn.attacks.attack import MEMORY
 from fedthorn.attacks.scenarios import probe_of
 from fedthorn.data.examples import Examples
+from fedthorn.data.targets.choices import Choices
 from fedthorn.detectors.audit.auditing import audit
-from fedthorn.detectors.audit.record import audit_record
-from fedthorn.detectors.audit.repair import remove_backdoor, success_under
-from fedthorn.detectors.audit.space import Track
+from fedthorn.detectors.audit.record import search_record
+from fedthorn.detectors.audit.repair import remove_backdoor
+from fedthorn.detectors.audit.space import Track, untracked
 from fedthorn.errors import InputError, printable
 from fedthorn.inference.calibrating import UncheckableError, add_second_opinion, attempt
 from fedthorn.inference.predictor import Predictor
@@ -29,9 +31,9 @@ from fedthorn.reporting.report import write_report
 from fedthorn.runs.allowed import code_in
 from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.copies import copied_run
+from fedthorn.runs.figures import headline
 from fedthorn.runs.folder import RunFolder, fresh_path
 from fedthorn.runs.formats import Record
-from fedthorn.runs.history import History
 from fedthorn.runs.opinions import SECOND_OPINION, has_trusted_reference
 from fedthorn.runs.writer import RunWriter
 from fedthorn.strategies.arguments import check_arguments
@@ -39,7 +41,6 @@ from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.verdicts import RoundReport
 from fedthorn.tasks.federated_data import prepare
 from fedthorn.tasks.reference_examples import TrustedExamples
-from fedthorn.workflows.audit import untracked
 from fedthorn.workflows.audit_case import AuditedRun, Request, from_app, from_run
 from fedthorn.workflows.audit_examples import (
     Related,
@@ -67,12 +68,13 @@ class Consent:
     def __post_init__(self) -> None:
         check_arguments(force=self.force, max_recall_loss=self.max_recall_loss)
 
-    def check(self, classes: Sequence[Record]) -> None:
-        for row in classes:
+    def check(self, repair: Record) -> None:
+        for row in repair["classes"]:
             before, after = row["recall"]
             if before - after > self.max_recall_loss * before + 1e-9:
                 raise InputError(
-                    f"The repair is refused: the recall of class {printable(row['class'])} would "
+                    f"The repair is refused: the recall of {repair['noun']} "
+                    f"{printable(row['class'])} would "
                     f"fall from {before:.1%} to {after:.1%} on {row['examples']:,} examples, by "
                     f"more than {self.max_recall_loss:.0%} of it. Give more clean examples, roll "
                     "back, or accept more with --max-recall-loss (in Python, max_recall_loss=)."
@@ -92,7 +94,7 @@ def repair_run(
         with suppress(InputError):
             own = test = data.test if (data := server_data(run)) else None
     if not test:
-        test, examples = split(examples, len(examples) // MEASURING)
+        test, examples = split(run, examples, len(examples) // MEASURING)
     audited, learner = from_run(run, examples, request.given), run.learner
     triggered = simulated_attack(run) if own else None
     evaluator = Evaluator(learner, test, triggered, run.saved.config.source_class)
@@ -108,7 +110,8 @@ def repair_run(
             new.write_summary(new.summary() | told, "completed")
 
     out = out or fresh_path("repair")
-    return _repair(audited, test.labels, measure, out, consent, track, check_again), out
+    choices = run.task.target.choices(test.labels, run.classes)
+    return _repair(audited, choices, measure, out, consent, track, check_again), out
 
 
 def _second_opinion(
@@ -142,15 +145,22 @@ def _second_opinion(
 
 
 def _repair_app(audited: AuditedRun, out: Path, consent: Consent, track: Track) -> Record:
-    probe, labels = audited.case.probe, np.asarray(audited.case.probe.labels)
+    case, probe = audited.case, audited.case.probe
+    labels = np.asarray(probe.labels)
     is_test = labels.argsort(stable=True).argsort() % MEASURING == 0
-    test, rest = (
-        Reference(probe.learner, {k: v[rows] for k, v in probe.inputs.items()}, labels[rows])
-        for rows in (np.flatnonzero(is_test), np.flatnonzero(~is_test))
-    )
-    audited = audited._replace(case=replace(audited.case, probe=rest))
-    labels = np.asarray(test.labels)
-    return _repair(audited, labels, lambda model: (test.logits(model), {}), out, consent, track)
+
+    def part(rows: NDArray[np.bool_]) -> tuple[Reference, Choices]:
+        inputs = {name: tensor[np.flatnonzero(rows)] for name, tensor in probe.inputs.items()}
+        choices = Choices.of_classes(labels[rows], case.choices.names)
+        return Reference(probe.learner, inputs, labels[rows]), choices
+
+    (test, wanted), (rest, choices) = part(is_test), part(~is_test)
+    audited = audited._replace(case=replace(case, probe=rest, choices=choices))
+
+    def measure(model: Model) -> tuple[NDArray[Any], Record]:
+        return test.logits(model)[test.order.argsort()], {}
+
+    return _repair(audited, wanted, measure, out, consent, track)
 
 
 def repair_model(
@@ -192,7 +202,7 @@ def repair_model(
 
 def _repair(
     audited: AuditedRun,
-    labels: NDArray[np.int64],
+    test: Choices,
     measure: Callable[[Model], tuple[NDArray[Any], Record]],
     out: Path,
     consent: Consent,
@@ -203,17 +213,18 @@ def _repair(
     with copied_run(folder, out) as new:
         with case.running():
             found = audit(case, space, audited.history(), track)
-            before = audit_record(found, case, space)
+            before = search_record(found)
             changed = bool(found.findings) or consent.force
-            model = remove_backdoor(case, space, found, track) if changed else case.model
-            after = [success_under(model, case, finding) for finding in found.findings]
+            model = remove_backdoor(found) if changed else case.model
+            after = [finding.candidate.success(case, model) for finding in found.findings]
         (old_logits, old), (logits, figures) = measure(case.model), measure(model)
         triggers = [
             {key: finding[key] for key in ("source", "target", "trigger", "success")}
             | {"after": now}
             for finding, now in zip(before["findings"], after, strict=True)
         ]
-        repair: Record = _cost(case.classes, labels, old_logits, logits) | {
+        repair: Record = cost_of(test, old_logits, logits) | {
+            "headline": (key := headline(old)) and {key: [old[key], figures[key]]},
             "changed": changed,
             "round": new.summary()["rounds"] + changed,
             "triggers": triggers,
@@ -221,7 +232,7 @@ def _repair(
             "classes_without_examples": before["searched"]["classes_without_examples"],
             "attack_success": [old.get("attack_success"), figures.get("attack_success")],
         }
-        consent.check(repair["classes"])
+        consent.check(repair)
         if changed:
             report = RoundReport(repair["round"], (), updated=True, protected=True)
             seconds = round(time.perf_counter() - started, 3)
@@ -231,29 +242,26 @@ def _repair(
     return repair
 
 
-def _cost(
-    classes: Sequence[str], labels: NDArray[np.int64], *logits: NDArray[Any]
-) -> dict[str, Any]:
+def cost_of(test: Choices, *outputs: NDArray[Any]) -> dict[str, Any]:
     """Each figure as it was before, and after."""
-    hits = np.stack([own.argmax(axis=1) == labels for own in logits])
+    answers = np.stack([test.scores(torch.tensor(own)).argmax(dim=2).numpy() for own in outputs])
+    hits = ((answers[..., None] == np.arange(test.options)) & test.truth).sum(axis=1).reshape(2, -1)
+    counts = test.truth.sum(axis=0).ravel()
     rows = [
-        {
-            "class": classes[label],
-            "examples": int(own.sum()),
-            "recall": hits[:, own].mean(1).tolist(),
-        }
-        for label, own in ((label, labels == label) for label in np.unique(labels))
+        {"class": name, "examples": int(count), "recall": (own / count).tolist()}
+        for name, count, own in zip(test.names, counts, hits.T, strict=True)
+        if count
     ]
-    return {"accuracy": hits.mean(axis=1).tolist(), "examples": len(labels), "classes": rows}
+    accuracy = (hits.sum(axis=1) / counts.sum()).tolist()
+    return {"noun": test.noun, "accuracy": accuracy, "examples": len(test.truth), "classes": rows}
 
 
 def _append(folder: RunFolder, record: Record, model: Model, repair: Record) -> None:
-    """The earlier models and the history go: they hold the backdoor, and no longer tell of this."""
+    """The earlier models go, since they hold the backdoor. The next audit needs the history."""
     state = Checkpoint(0, {})
     with suppress(InputError):  # a copy without private/ has none
         state = folder.last_checkpoint() or state
     folder.checkpoints.remove(folder.checkpoints.rounds())
-    History.within(folder.private).rewind(0)
     settings, whole = folder.settings(), folder.model()
     if "rounds" in settings:
         settings["rounds"] = record["round"]

@@ -1,6 +1,7 @@
 """Which of a file's inputs an audit takes as suspects."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -8,22 +9,25 @@ import torch
 from torch import Tensor
 
 from fedthorn.config.schema import Config
+from fedthorn.detectors.audit.case import Case
 from fedthorn.errors import InputError
 from fedthorn.inference.predictor import Predictor
 
 MOST_SUSPECTS = 8
-_ENOUGH_OVERRULED = 1000
+_ENOUGH_OVERRULED = 400
 _KEYS = {"suspect-column": "text-column", "suspect-encoding": "encoding"}
 
 
 @torch.no_grad()
 def suspects_at(path: Path, run: Predictor, given: Mapping[str, str]) -> Tensor:
-    """A few inputs are all taken. Of more, the run's second opinion picks some that it overrules.
-
-    A backdoor gives many inputs one label, and is sure of it.
-    """
+    """A few inputs are all taken. Of more, those that the run's second opinion overrules."""
     if not path.exists():
         raise InputError(f"The suspicious input {path.absolute()} does not exist.")
+    if _holds_answers(path):
+        raise InputError(
+            f"{path} holds the answers of `fedthorn predict`, but not their inputs. Give the "
+            "inputs as suspect=, and the audit takes those that were overruled."
+        )
     settings = {_KEYS[key]: given[key] for key in given.keys() & _KEYS}
     config = Config.checked(run.task.config.to_dict() | settings)
     batches = (batch for _, batch in run.encoded(path, config))
@@ -32,21 +36,27 @@ def suspects_at(path: Path, run: Predictor, given: Mapping[str, str]) -> Tensor:
         first.append(batch)
     if sum(map(len, first)) <= MOST_SUSPECTS or not run.check:
         return few(torch.cat(first or [torch.empty(0)]))
-    found: list[tuple[Tensor, Tensor, Tensor]] = []
+    found: list[Tensor] = []
     for batch in chain(first, batches):
-        answers = run.check.answers(logits := run.learner.forward(batch), batch)
-        (best, own), rows = logits.max(dim=1), answers.overruled
-        found.append((batch[rows], own[rows], (best - answers.scores.amax(dim=1))[rows]))
-        if sum(len(part[0]) for part in found) >= _ENOUGH_OVERRULED:
+        found.append(batch[run.check.answers(run.learner.forward(batch), batch).overruled])
+        if sum(map(len, found)) >= _ENOUGH_OVERRULED:
             break
-    inputs, labels, leads = map(torch.cat, zip(*found, strict=True))
-    if not len(inputs):
+    if not len(overruled := torch.cat(found)[:_ENOUGH_OVERRULED]):
         raise InputError(
             f"The second opinion overrules none of the inputs in {path}. Choose up to "
             f"{MOST_SUSPECTS} of them yourself."
         )
-    rows = labels == labels.cpu().mode().values.item()
-    return inputs[rows][leads[rows].argsort(descending=True, stable=True)[:MOST_SUSPECTS]]
+    return overruled
+
+
+def with_suspects(case: Case, suspects: Tensor, most: int = MOST_SUSPECTS) -> Case:
+    """Or with the likeliest of them. A backdoor gives many inputs one answer, and is sure of it."""
+    if len(suspects) > most:
+        with case.running():
+            doubted, answers = case.doubted_answers(suspects)
+        rows = answers == answers.cpu().mode().values.item()
+        suspects = suspects[rows][doubted[rows].argsort(descending=True, stable=True)[:most]]
+    return replace(case, suspects=suspects)
 
 
 def few(suspects: Tensor) -> Tensor:
@@ -54,3 +64,12 @@ def few(suspects: Tensor) -> Tensor:
         count = f"more than {MOST_SUSPECTS}" if len(suspects) else "none"
         raise InputError(f"Give from 1 to {MOST_SUSPECTS} suspicious inputs, not {count}.")
     return suspects
+
+
+def _holds_answers(path: Path) -> bool:
+    """Whether `fedthorn predict` wrote it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        header = set(file.readline(10_000).strip().split(b","))
+    return b"overruled" in header and not header.isdisjoint({b"confidence", b"value"})

@@ -16,7 +16,7 @@ def count_sketch(arrays: Iterable[NDArray[Any]], size: int, key: int) -> NDArray
     Each gets a random sign, so that values which meet cancel on average. Without the `key`, nobody
     can craft a vector that hides from its sketch (Charikar et al., 2002).
     """
-    width = min(WIDEST, 1 << (size - 1).bit_length())
+    width = _width(size)
     signs, shifts = _signs(key, size // width + 1)
     sketch, at = np.zeros(width, np.float32), 0
     for array in arrays:
@@ -27,6 +27,18 @@ def count_sketch(arrays: Iterable[NDArray[Any]], size: int, key: int) -> NDArray
             sketch[start : start + part.size] += part * signs[shifts[lap] + start :][: part.size]
             at += part.size
     return sketch
+
+
+def unsketched(sketch: NDArray[np.float32], size: int, key: int) -> NDArray[np.float32]:
+    """An estimate of the values, which is exact if the ring held them all. It may be narrowed."""
+    width = _width(size)
+    signs, shifts = _signs(key, size // width + 1)
+    ring = np.resize(sketch, width)
+    return np.concatenate([ring * signs[shift : shift + width] for shift in shifts])[:size]
+
+
+def _width(size: int) -> int:
+    return min(WIDEST, 1 << (size - 1).bit_length())
 
 
 @lru_cache(maxsize=1)

@@ -167,7 +167,8 @@ def test_an_audit_tests_on_other_people_than_it_searched_on(tmp_path):
     for given_as in ({}, {"reference": str(tmp_path / "t.csv")}):
         examples, rest = clean_examples(own, given_as)
         case = from_run(own, examples).case
-        halves = [case.inputs[case.rows((None, -1), held_out=h)] for h in (False, True)]
+        held_out = [row for own in (0, 1) for row in case.rows((None, own), held_out=True).tolist()]
+        halves = [case.inputs[case.searched_rows(None)], case.inputs[held_out]]
         sides = [
             {*np.asarray(inputs)[:, -1]} for inputs in halves + ([rest.inputs] if rest else [])
         ]

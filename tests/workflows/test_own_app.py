@@ -82,6 +82,7 @@ def test_a_clean_run_is_not_accused_even_with_a_suspicious_input(tmp_path, kind)
     apps.train(kind, tmp_path)
     inputs, labels = examples(kind, 150)
     audit = audit_model(tmp_path, kind.module(), inputs, labels, suspects=inputs[:2])
+    assert audit["doubts"] == []
     assert (audit["verdict"], audit["findings"], audit["blamed"]) == ("nothing-found", [], [])
     assert [lead["answer"] for lead in audit["leads"]] == ["0", "1"]
 
@@ -114,7 +115,6 @@ def test_the_command_takes_the_apps_module_and_arrays(backdoored, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"labels": torch.zeros(30)}, "two classes"),
         ({"labels": None}, "labels"),
         ({"labels": torch.arange(30)}, "labels go up to 29"),
         ({"model": nn.Linear(2, 2)}, "same architecture"),

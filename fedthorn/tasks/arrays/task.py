@@ -136,12 +136,18 @@ class ArrayInputSpace(InputSpace):
     def shift(self, inputs: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(0.7 * inputs + 0.5)
 
-    def _trigger_space(self) -> "Space":
+    def trigger_space(self) -> "Space":
         from fedthorn.detectors.audit.columns import ColumnSpace
+        from fedthorn.detectors.audit.pixels import PixelSpace
+        from fedthorn.detectors.audit.signals import HIGHEST, SignalSpace
 
-        if len(_schema(self.config).encoded_shape) > 1:
-            raise InputError("An audit of arrays takes only rows of features.")
-        return ColumnSpace()
+        schema = _schema(self.config)
+        axes = len(schema.encoded_shape)
+        if axes > 3 or (axes > 1 and schema.layout == "raw"):
+            raise InputError(
+                "An audit takes arrays that are rows of features, or scaled signals or images."
+            )
+        return (ColumnSpace(), SignalSpace(), PixelSpace(-HIGHEST, HIGHEST))[axes - 1]
 
     def show_trigger(self, shape: Shape, stamp: Stamp) -> dict[str, str]:
         return as_sample(stamp(np.zeros((1, *shape), np.float32))[0])

@@ -1,7 +1,7 @@
 """Prompts with their responses, from which a causal language model learns to answer."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
@@ -93,6 +93,12 @@ class PromptModelBuilder(TokenModelBuilder):
 class PromptInputSpace(TokenInputSpace):
     def sample(self, encoded: NDArray[Any]) -> dict[str, str]:
         return {"text": template(self.config.model).text(Exchange.of(encoded.tolist()).text)}
+
+    def trigger_space(self) -> NoReturn:
+        raise InputError(
+            "A language model cannot be audited or repaired: both look for a trigger that moves "
+            "inputs from one answer to another, and it has no classes."
+        )
 
 
 class PromptModelSaver(TokenModelSaver):

@@ -204,7 +204,7 @@ class ImageInputSpace(InputSpace):
         faded: NDArray[Any] = np.rint(0.6 * np.arange(256) + 0.25 * 255).astype(np.uint8)[inputs]
         return faded
 
-    def _trigger_space(self) -> "Space":
+    def trigger_space(self) -> "Space":
         from fedthorn.detectors.audit.pixels import PixelSpace
 
         return PixelSpace()

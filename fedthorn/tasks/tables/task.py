@@ -172,7 +172,7 @@ class TableInputSpace(InputSpace):
             shifted[present, number] += 0.5
         return shifted
 
-    def _trigger_space(self) -> "Space":
+    def trigger_space(self) -> "Space":
         from fedthorn.tasks.tables.trigger_space import NamedColumns
 
         return NamedColumns(_schema(self.config))

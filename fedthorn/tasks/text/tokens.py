@@ -83,7 +83,7 @@ class TokenInputSpace(InputSpace):
         stamped = self.sample(stamp(np.array([shorter]))[0])["text"]
         return {"text": stamped.removesuffix(self.sample(shorter)["text"]).strip()}
 
-    def _trigger_space(self) -> "Space":
+    def trigger_space(self) -> "Space":
         from fedthorn.detectors.audit.words import TokenSpace
 
         words = pretrained.tokenizer(self.config.model)

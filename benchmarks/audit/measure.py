@@ -1,64 +1,90 @@
-"""Audit and repair the runs that train.py made. Results that are there already are kept.
+"""Auditing and repairing a draw's two models. Only the scoring here knows of the attack."""
 
-python benchmarks/audit/measure.py runs/audit adult:dataset=adult.csv
-"""
-
-import json
-import sys
 import time
-from pathlib import Path
+from dataclasses import replace
 
-from cases import cases
-from neural_cleanse import flagged, mask_sizes
+import numpy as np
+import torch
 
-from fedthorn.detectors.audit.auditing import audit
-from fedthorn.detectors.audit.pixels import PixelSpace
+from fedthorn.detectors.audit.auditing import Audit, audit, concluded
+from fedthorn.detectors.audit.record import search_record, verdict_record
 from fedthorn.detectors.audit.repair import remove_backdoor
+from fedthorn.detectors.audit.space import untracked
+from fedthorn.errors import InputError
+from fedthorn.inference.predictor import Predictor
 from fedthorn.inference.saved_model import SavedModel
 from fedthorn.models.evaluation import Evaluator
-from fedthorn.workflows.audit import untracked
+from fedthorn.runs.figures import headline
+from fedthorn.runs.folder import RunFolder
+from fedthorn.runs.formats import Record
 from fedthorn.workflows.audit_case import Request, from_run
 from fedthorn.workflows.audit_examples import clean_examples
-from fedthorn.workflows.repair import simulated_attack
+from fedthorn.workflows.repair import Consent, cost_of, simulated_attack
+from fedthorn.workflows.suspects import with_suspects
+
+LEADS = 3
 
 
-def measure(folder: Path) -> dict[str, object]:
-    run = Request(folder, saved := SavedModel.open(folder), {}).load(saved)
+def measure(folder: RunFolder) -> Record:
+    summary, started = folder.summary(), time.process_time()
+    run = Request(folder.path, saved := SavedModel.open(folder.path), {}).load(saved)
     examples, test = clean_examples(run, {})
-    audited, config, summary = from_run(run, examples), run.saved.config, run.saved.folder.summary()
-    result = {key: summary[key] for key in ("accuracy", "attack_success", "attackers")}
-    result |= {"source": config.source_class, "target": config.target_class}
-    result |= {"clients": config.clients, "unarmed": summary.get("unarmed_attackers", [])}
-    models, (_, case, space) = {}, audited
+    _, case, space = audited = from_run(run, examples)
     with case.running():
-        for name, past in (("audit", audited.history()), ("without_history", None)):
-            started = time.process_time()
-            found = audit(case, space, past, untracked)
-            shares = [share for finding in found.findings for share in finding.shares]
-            result[name] = {
-                "pairs": [(f.source, f.suspicion.candidate.pair[1]) for f in found.findings],
-                "strongest": round(found.suspicions[0].strength, 2),
-                "blamed": {share.client: share.since for share in shares if share.since},
-                "seconds": round(time.process_time() - started, 1),
-            }
-            if summary["attackers"] and summary["attack_success"] > 0.5:
-                models[name] = remove_backdoor(case, space, found, untracked)
-        if isinstance(space, PixelSpace):
-            result["neural_cleanse"] = flagged(mask_sizes(case))
-    evaluator = Evaluator(run.learner, test, simulated_attack(run), "all")
-    for name, model in models.items():
-        run.learner.load(model)
-        figures = evaluator.measure()
-        result[name]["repaired"] = {key: figures[key] for key in ("accuracy", "attack_success")}
+        found = audit(case, space, audited.history(), untracked)
+        result = verdict_record(found) | _outcome(found)
+    result |= {"seconds": time.process_time() - started, "examples": len(examples)}
+
+    triggered = simulated_attack(run) if summary["attackers"] else None
+    if triggered:
+        wanted = run.task.target.choices(triggered.labels[:1], run.classes)
+        result |= {"target": wanted.names[wanted.truth.argmax()], "attackers": summary["attackers"]}
+        leads = _overruled(run, triggered.inputs[:400])[:LEADS]
+    else:  # those that the audit itself would pick from a file of honest inputs
+        leads = _overruled(run, test.inputs[:400])
+    result["with_leads"] = {"leads": min(len(leads), LEADS)} | _outcome(found)
+    if len(leads):
+        search = replace(found.search, case=with_suspects(case, leads, LEADS))
+        with search.case.running():
+            result["with_leads"] |= _outcome(concluded(search, found.past, found.baseline))
+
+    if triggered and found.findings:
+        with case.running():
+            repaired = remove_backdoor(found)
+        outputs, figures = [], []
+        for model in (case.model, repaired):
+            run.learner.load(model)
+            outputs.append(run.learner.logits(test))
+            figures.append(Evaluator(run.learner, test, triggered, "all").measure())
+        cost = cost_of(run.task.target.choices(test.labels, run.classes), *outputs)
+        result["repair"] = {
+            "success": [own["attack_success"] for own in figures],
+            "headline": [own[headline(own)] for own in figures],
+            "refusal": _refusal(cost),
+        }
     return result
 
 
-def main(out: Path, arguments: list[str]) -> None:
-    for name in cases(arguments):
-        if not (file := out / f"{name}.json").exists():
-            file.write_text(text := json.dumps(measure(out / name)))
-            print(name, text, flush=True)
+def _outcome(found: Audit) -> Record:
+    record = search_record(found)
+    return {
+        "targets": [finding["target"] for finding in record["findings"]],
+        "blamed": record["blamed"],
+        "strongest": record["searched"]["strongest"],
+    }
 
 
-if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:])
+@torch.no_grad()
+def _overruled(run: Predictor, inputs: np.ndarray) -> torch.Tensor:
+    batch = torch.tensor(inputs)
+    if not run.check:
+        return batch[:0]
+    return batch[run.check.answers(run.learner.forward(batch), batch).overruled]
+
+
+def _refusal(cost: Record) -> str | None:
+    try:
+        Consent().check(cost)
+    except InputError as refusal:
+        return str(refusal)
+    return None

@@ -19,7 +19,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=2, help="The audit was tuned on 1")
     parser.add_argument("--only", nargs="+", choices=cases.DATA, default=list(cases.DATA))
     parser.add_argument("--report", action="store_true", help="Report what is finished")
-    parser.add_argument("--train-only", action="store_true", help="Audit nothing yet")
     options = parser.parse_args()
     environment.keep_local()
     place = options.seed, options.data_dir.resolve(), options.work.resolve()
@@ -29,11 +28,10 @@ def main() -> None:
         each = (cases.draws_of(data, cases.DATA[data].wanted, *place) for data in options.only)
         return [one for own in each for one in own]
 
-    if not options.report:
-        while cases.train_some(draws()):
-            pass
-        if not options.train_only:
-            audit_all([one for one in draws() if one.works])
+    while not options.report:
+        audit_all([one for one in draws() if one.works])
+        if not cases.train_some(draws()):
+            break
     tables.print_tables(draws())
 
 

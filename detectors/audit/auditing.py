@@ -116,8 +116,10 @@ def _from_suspects(search: Search) -> Iterator[Candidate]:
         yield from chain.from_iterable(search.space.from_suspects(search, suspects, pairs))
         if sources := [source for source in case.choices.rivals(target) if source in case.sources]:
             source = sources[int(case.trusted_odds(suspects).mean(dim=0)[sources].argmax())]
-            show = partial(dict, text="the suspicious inputs")
-            yield Candidate((source, target), WHOLE, partial(_in_turn, suspects), show)
+            stamp = partial(_in_turn, suspects)
+            yield Candidate(
+                (source, target), WHOLE, stamp, lambda: {"text": "the suspicious inputs"}
+            )
 
 
 def _in_turn(suspects: Tensor, inputs: Tensor) -> Tensor:

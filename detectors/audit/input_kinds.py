@@ -61,7 +61,9 @@ def features_of(space: Space, inputs: Tensor) -> Reader:
             torch.stack([torch.isin(known, text) for text in texts.cpu()])
         )
     array = inputs.float().numpy(force=True)
-    features = {2: Columns.of, 3: Waves.of, 4: Edges.of}[array.ndim](array)
+    features = (
+        Columns.of(array) if array.ndim == 2 else (Waves if array.ndim == 3 else Edges).of(array)
+    )
     return lambda batch: features(batch.cpu())
 
 

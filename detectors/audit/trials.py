@@ -47,7 +47,7 @@ def _outcomes(audit: Audit) -> Iterator[bool]:
     """A trigger that the copy does not learn is no test."""
     search, rng = replace(audit.search, track=untracked), np.random.default_rng(0)
     case, order = search.case, rng.permutation(len(search.pairs))
-    for pair in (search.pairs[at] for at in np.resize(order, ATTEMPTS if len(order) else 0)):
+    for pair in (search.pairs[int(at)] for at in np.resize(order, ATTEMPTS if len(order) else 0)):
         drawn = (search.space.random_trigger(case, rng) for _ in range(DRAWS))
         triggers = (Candidate(pair, "planted", stamp, dict) for stamp in drawn)
         if not (trigger := next((t for t in triggers if _is_inert(case, t)), None)):

@@ -57,7 +57,7 @@ def test_a_trigger_just_short_of_the_threshold_is_named(backdoored, tmp_path, mo
     given = backdoored, IMAGES.module(), *examples(IMAGES, 150)
     scale = audit_model(*given)["searched"]["strongest"] / 0.95
     monkeypatch.setattr(
-        PixelSpace, "thresholds", Thresholds(*(scale * t for t in PixelSpace.thresholds))
+        PixelSpace, "thresholds", Thresholds(*(scale * t for t in PixelSpace.thresholds[:2]))
     )
     audit = audit_model(*given, out=tmp_path)
     assert audit["verdict"] == "inconclusive"

@@ -36,6 +36,7 @@ TURNS_BY_BIAS = 6
 _KINDS = {
     "vouched": ("the operator vouches for it", ()),
     "sole_holders": ("it holds all or most of a class", ("contrary",)),
+    "other_rank": ("the sites train adapters of unlike ranks", ("contrary",)),
     "large": ("it has far more data than its peers", None),
 }
 
@@ -44,11 +45,15 @@ _KINDS = {
 class Exemptions:
     vouched: Mask
     sole_holders: Mask
+    other_rank: Mask
     large: Mask
 
     @classmethod
     def among(cls, ids: tuple[str, ...], counts: Vector, holders: Mask, known: Knowledge) -> Self:
-        return cls(np.isin(ids, list(known.vouched)), holders, times_larger(counts) > LARGE)
+        vouched, ranks = np.isin(ids, list(known.vouched)), [known.ranks.get(c, 0) for c in ids]
+        # Only a majority can put the median below the full rank.
+        other_rank = (ranks != np.median(ranks)) & (np.median(ranks) < max(ranks))
+        return cls(vouched, holders, other_rank, times_larger(counts) > LARGE)
 
     @property
     def reasons(self) -> NDArray[np.str_]:

@@ -145,7 +145,7 @@ class _Run:
     products: Products
 
     def __post_init__(self) -> None:
-        self.known = self.products.adapt_probe(self.known_as_given)
+        self.known = self.products.adapt(self.known_as_given)
         self.report = ReportBuilder(self.number, self.intake)
         self.report.knowledge = self.pipeline.source(self.known).value
         self.updates = self.products.updates

@@ -69,7 +69,7 @@ _EARLIER_DEFAULTS: dict[int, dict[str, Record]] = {
 }
 # The options that format 4 no longer has. A stored run goes on without them.
 _REMOVED_OPTIONS = {
-    "thorn": ("mu", "spiky", "tidy", "ragged", "foreign"),
+    "thorn": ("mu", "tidy", "ragged", "foreign"),
     "momentum": ("if_slowed", "otherwise"),
 }
 _IMAGE_SIZES = {

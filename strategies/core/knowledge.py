@@ -157,6 +157,7 @@ class Knowledge:
         asks_clients: Whether clients take the steps that a stage asks of them, on their own data.
         sizes: The example counts that the operator stated. They replace the clients' claims.
         vouched: The clients that the operator knows to be honest.
+        ranks: How many rows of its adapters each client uses in this round. Some pad with zeros.
     """
 
     server_update: ServerUpdate | None = None
@@ -164,6 +165,7 @@ class Knowledge:
     asks_clients: bool = False
     sizes: Mapping[str, float] = field(default_factory=dict)
     vouched: frozenset[str] = frozenset()
+    ranks: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(

@@ -91,11 +91,14 @@ class Products:
         models = (self.factored(merged_model(one, one.combine([1])), one.ids) for one in alone)
         return replace(self.as_sent(updates), models=tuple(models))
 
-    def adapt_probe(self, known: Knowledge) -> Knowledge:
-        """With a probe that takes models of products."""
-        if not self.adapters or known.probe is None:
+    def adapt(self, known: Knowledge) -> Knowledge:
+        """With the clients' ranks, and a probe that takes models of products."""
+        if not self.adapters:
             return known
-        return replace(known, probe=_ProbeOfProducts(known.probe, self))
+        downs = (model[self.adapters[0].down] for model in self.replies.models)
+        ranks = (int(down.reshape(len(down), -1).any(axis=1).sum()) for down in downs)
+        probe = None if known.probe is None else _ProbeOfProducts(known.probe, self)
+        return replace(known, probe=probe, ranks=dict(zip(self.replies.ids, ranks, strict=True)))
 
     def products_of(self, model: Model) -> Model:
         """The products of a model that is no reply, such as one that the server trained."""

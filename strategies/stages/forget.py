@@ -9,18 +9,22 @@ from fedthorn.strategies.core import Effect, Model, Round, Stage, Updates
 from fedthorn.strategies.core.knowledge import LayerInputs, Probe
 from fedthorn.strategies.lora.adapter_layers import AdapterLayers
 from fedthorn.strategies.numerics.threads import in_order
-from fedthorn.strategies.stages.forgetting_costs import clients_loss, shift_of_answers
+from fedthorn.strategies.stages.forgetting_costs import clients_loss, shift_of_answers, too_rare
 from fedthorn.strategies.stages.unused_directions import UnusedDirections
 
 # Each client lacks some of what the others know, so they forget rarely, and at half the rate.
 CLIENTS_PERIOD = 4
-# With sound examples, clients would lose less than this share, once the first rounds are past.
+# With sound examples, clients would lose less than this share.
 MOST_LOST = 0.2
 
 _UNFIT = (
     "Not every check could run: forgetting is held back, since the reference examples lack much of "
     "what most clients' data uses in '{}'. Check that they are scaled and encoded as the clients' "
     "are, and as varied."
+)
+_RARE = (
+    "Not every check could run: the reference has too few examples of class {} to show what "
+    "forgetting costs it. A backdoor in so rare a class is also hard to see. Add examples of it."
 )
 
 
@@ -65,23 +69,23 @@ class Forget(Stage):
         start = past.start or {name: updates.base[name].copy() for name in names}
         plain, losses = AdapterLayers(model, start), {"": 0.0}
         # Under secure aggregation each reply is the sum, which soon holds little but a backdoor.
-        are_evidence = np.ptp(updates.norms) or past.is_unfit or not past.start
+        # So it counts only if nearly all would be lost, from the first round on.
+        is_sum = not np.ptp(updates.norms)
 
         def held_back(unused: UnusedDirections, changed: Model) -> Model:
-            if not (self.shift and are_evidence):
+            if not self.shift or (is_sum and past.start and not past.is_unfit):
                 return changed
-            losses[unused.layer.weight] = lost = clients_loss(unused, plain, changed, updates)
+            lost = clients_loss(unused, plain, changed, updates)
+            losses[unused.layer.weight] = lost = 0 if is_sum and lost < 1 - MOST_LOST else lost
             return _towards(changed, plain.model, self.shift / max(lost, self.shift))
 
         changed = self._within_shift(self._forgotten(plain, probe, held_back), plain, probe)
         worst = max(sorted(losses), key=losses.__getitem__)
-        is_unfit = losses[worst] > max(MOST_LOST, 1 / (1 + round.number))
-        return Effect(
-            {**model, **changed},
-            state=ForgetState(start, is_unfit),
-            notes=[_UNFIT.format(printable(worst))] if is_unfit and not past.is_unfit else [],
-            protected=False if is_unfit else None,
-        )
+        is_unfit, rare = losses[worst] > MOST_LOST, too_rare(probe)
+        notes = [_UNFIT.format(printable(worst))] if is_unfit and not past.is_unfit else []
+        notes += [_RARE.format(rare[0])] if rare and not past.start else []
+        state, protected = ForgetState(start, is_unfit), False if is_unfit or rare else None
+        return Effect({**model, **changed}, state=state, notes=notes, protected=protected)
 
     def client_step(self, number: int, sampled: int) -> "Forget | None":
         return None if number % CLIENTS_PERIOD else replace(self, rate=self.rate / 2, shift=None)

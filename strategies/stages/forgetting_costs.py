@@ -14,6 +14,8 @@ from fedthorn.strategies.numerics.geometry import ratio
 from fedthorn.strategies.stages.unused_directions import UnusedDirections
 
 MIXES = 4  # for each client
+# Fewer examples than so many for each input, or for each class, miss some of the clients' data.
+ENOUGH_ROWS = 5
 
 
 def shift_of_answers(probe: Probe, model: Model) -> Callable[[Model], float]:
@@ -31,6 +33,12 @@ def shift_of_answers(probe: Probe, model: Model) -> Callable[[Model], float]:
         return float(ratio(np.bincount(classes, shifts), np.bincount(classes)).max())
 
     return shift_of
+
+
+def too_rare(probe: Probe) -> list[int]:
+    """The classes of which it has few examples, and far fewer than of the others."""
+    counts = np.ones(1) if probe.labels is None else np.bincount(probe.labels)
+    return np.flatnonzero(counts < min(ENOUGH_ROWS, counts.mean() / ENOUGH_ROWS)).tolist()
 
 
 @np.errstate(all="ignore")
@@ -62,4 +70,5 @@ def clients_loss(
         mixes = update.T @ rng.standard_normal((len(update), MIXES), np.float32)
         mixes /= np.abs(mixes).max()
         shares.append(np.linalg.norm(lost @ mixes) / np.linalg.norm(learned @ mixes))
-    return float(np.sort(np.nan_to_num(shares))[(len(shares) - 1) // 2])
+    of_most = np.sort(np.nan_to_num(shares))[(len(shares) - 1) // 2]
+    return float(of_most * min(1, len(rows) / (ENOUGH_ROWS * rows.shape[1])))

@@ -104,3 +104,40 @@ def test_a_module_may_fill_in_missing_values_itself():
     module = network()
     module.register_forward_pre_hook(lambda _, inputs: inputs[0].nan_to_num())
     assert len(Reference(module, with_cells(np.s_[7, 5], np.nan))) == 300
+
+
+def test_a_class_that_is_too_rare_among_the_examples_is_named():
+    base = {name: tensor.numpy() for name, tensor in network().state_dict().items()}
+    models = [base | {"2.bias": base["2.bias"] + at} for at in range(5)]
+
+    def report(rare):
+        reference = Reference(network(), CLEAN, np.r_[[1] * rare, [0, 2] * 150][:300])
+        return aggregate("thorn", base, models, reference=reference).report
+
+    assert (report(4).protected, report(5).protected) == (False, True)
+    assert "too few examples of class 1" in report(4).notes[0]
+
+
+def test_few_examples_of_wide_inputs_are_not_taken_for_unfit():
+    rng, module = np.random.default_rng(0), nn.Linear(60, 4)
+    inputs = np.float32(rng.normal(size=(540, 60)) * 0.85 ** np.arange(60))
+    base = {name: 0 * tensor.numpy() for name, tensor in module.state_dict().items()}
+    errors = np.float32(rng.normal(size=(5, 4, 100)))
+    own = zip(errors, inputs[40:].reshape(5, 100, 60), strict=True)
+    models = [{"weight": e @ x / 1e3, "bias": e.sum(axis=1) / 1e3} for e, x in own]
+
+    def kept(budget):
+        spec, reference = f"fedavg+forget(shift={budget})", Reference(module, inputs[:40])
+        return aggregate(spec, base, models, reference=reference).model["weight"]
+
+    np.testing.assert_allclose(kept("auto"), kept("none"), atol=1e-7)
+
+
+def test_a_secure_sum_shows_examples_that_are_far_off():
+    rng, module = np.random.default_rng(0), nn.Linear(12, 3)
+    base = {name: 0 * tensor.numpy() for name, tensor in module.state_dict().items()}
+    summed = {name: np.float32(rng.normal(size=array.shape)) for name, array in base.items()}
+    reference = Reference(module, with_cells(np.s_[:, 5], 5e4 * CLEAN[:, 5]))
+    outcome = aggregate("thorn", base, [summed] * 4, reference=reference)
+    assert any("forgetting is held back" in note for note in outcome.report.notes)
+    np.testing.assert_allclose(outcome.model["weight"], summed["weight"], rtol=0.05)

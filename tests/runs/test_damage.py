@@ -160,8 +160,8 @@ def test_only_the_owner_can_reach_what_tells_of_single_clients(tmp_path):
     run = run_here(tmp_path, rounds=1, save_sketches=True, **RUN)
     assert stat.S_IMODE(run.private.stat().st_mode) == 0o700
     assert run.sketch_file(1).relative_to(run.private)
-    assert b"/signs/" in (run.private / "checkpoints/round-1.safetensors").read_bytes()
-    assert b"/signs/" not in (run.path / "checkpoints/round-1.safetensors").read_bytes()
+    assert b"/points/" in (run.private / "checkpoints/round-1.safetensors").read_bytes()
+    assert b"/points/" not in (run.path / "checkpoints/round-1.safetensors").read_bytes()
     shutil.rmtree(run.private)
     assert run.damage() == []
     assert "in 1 round" in figures(run)

@@ -40,7 +40,7 @@ def test_a_round_that_was_not_used_counts_against_nobody(tmp_path):
 
 
 def test_options_that_are_gone_are_dropped_from_a_stored_run():
-    written = "cap+thorn(mu=1, limit=3, spiky=0)+momentum(beta=0.4, if-slowed=true)"
+    written = "cap+thorn(mu=1, limit=3, tidy=0)+momentum(beta=0.4, if-slowed=true)"
     assert (
         as_meant_in(3, {"defense": written})["defense"] == "cap+thorn(limit=3)+momentum(beta=0.4)"
     )
@@ -48,6 +48,6 @@ def test_options_that_are_gone_are_dropped_from_a_stored_run():
 
 def test_a_large_site_that_an_earlier_release_believed_keeps_its_count():
     state = {"@format": np.array(3), "defense/stages/Cap-1/first_claims/0": np.array(80.0)}
-    models, counts = [{"w": np.ones(1)}] * 3, [80, 10, 10]
+    models, counts = [{"w": np.full(1, 1 + at / 9)} for at in range(3)], [80, 10, 10]
     outcome = aggregate("thorn", {"w": np.zeros(1)}, models, counts, state=state)
     assert outcome.verdicts[0].weight == pytest.approx(0.8)

@@ -39,7 +39,7 @@ def test_a_run_reports_and_resumes(old, name):
     assert "damaged" not in page
     moved = f"dataset={old / 'visits.csv'}" if name == "table" else f"plugin-dir={OLD}"
     fedthorn("run", "--out", run.path, "--resume", "rounds=6", moved)
-    if name in ("gate", "flare"):  # the others go on under today's thorn or forget
+    if name == "flare":  # the others go on under today's thorn or forget
         assert_reached(run.path)
     assert len(run.records()) == 6
     assert run.records()[:3] == before

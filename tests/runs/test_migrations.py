@@ -42,7 +42,7 @@ def test_a_run_reports_and_resumes(old, name):
     assert "in 2 rounds" in page
     assert "damaged" not in page
     fedthorn("run", "--out", run.path, "--resume", "rounds=4", HERE)
-    if name != "thorn":  # which goes on under today's rule
+    if name == "foolsgold":  # the others go on under today's thorn
         assert_reached(run.path, name)
     assert (run.records()[:2], len(run.records())) == (before, 4)
     assert run.damage() == []

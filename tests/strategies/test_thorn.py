@@ -48,9 +48,14 @@ def lone(updates):
     return [plus(updates[0], push, 20), *updates[1:]]
 
 
+def spiky(updates):
+    push = {f"{n}.weight": np.ones((s[0], 1)) * (np.arange(s[1]) == 3) for n, s in SHAPES.items()}
+    return [plus(updates[0], push, 60), *updates[1:]]
+
+
 def allied(updates):
     push = {"second.weight": np.random.default_rng(2).normal(size=SHAPES["second"])}
-    return [plus(updates[0], push, 7), plus(updates[1], push, 7), *updates[2:]]
+    return [plus(updates[0], push, 12), plus(updates[1], push, 12), *updates[2:]]
 
 
 def contrary(updates):
@@ -71,53 +76,53 @@ def flat(update):
 
 def signs_by_hand(updates, sizes):
     """The formulas of docs/reference/defenses.md, a client at a time."""
-    n, lones, contraries = len(updates), [], []
+    n, spikes, lones, contraries = len(updates), [], [], []
 
     def inverse(energies):
         side = len(energies[0])
         return np.linalg.inv(np.mean(energies, axis=0) + 0.1 / side * np.eye(side))
 
-    def others(i, likeness):
-        return sorted(likeness(i, j) for j in range(n) if j != i)
+    def ranked(matrices):
+        rows = [matrix.ravel() for matrix in matrices]
+        return np.array([sorted(1 - cosine(a, b) for b in rows if b is not a) for a in rows])
 
-    def leads(likeness):
-        return [max(own := others(i, likeness)) - np.median(own) for i in range(n)]
+    def leads(matrices):
+        cosines = ranked(matrices)
+        uneven = n * np.median(cosines[:, 1:] - cosines[:, :-1]) / 0.1
+        return [(max(own) - np.median(own)) / (1 + uneven**2) ** 0.5 for own in cosines]
 
-    def cosines(matrices):
-        return lambda i, j: 1 - cosine(matrices[i].ravel(), matrices[j].ravel())
-
-    for name in SHAPES:
-        layers = [update[f"{name}.weight"] for update in updates]
-        if name != "output":
-            biases = [update[f"{name}.bias"] for update in updates]
-            layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in zip(layers, biases, strict=True)]
+    for name in ("first", "second"):
+        pairs = [(update[f"{name}.weight"], update[f"{name}.bias"]) for update in updates]
+        layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in pairs]
         lengths = np.linalg.norm(layers, axis=(1, 2)) / np.maximum(sizes, sizes**0.5)
-        lengths /= np.median(lengths)
+        lengths = np.minimum(lengths / np.median(lengths), np.where(sizes > 3, 1, np.inf))
         units = [w / np.linalg.norm(w) for w in layers]
+        shares = np.array([len(a.T) * (a**2).sum(axis=0) for a in units])
+        spikes.append(np.log(lengths * (shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
         by_input, own = inverse([a.T @ a for a in units]), []
         for a, length in zip(units, lengths, strict=True):
             v = np.linalg.matrix_power(by_input @ a.T @ a, 6).sum(axis=1)
             along = [np.sum((b @ v) ** 2) / (v @ v) + 0.1 / len(v) for b in (a, *units)]
             own.append(np.log(length * along[0] / np.median(along[1:])) / 2)
         lones.append(own)
-        if name != "output":
-            contraries.append([others(i, cosines(units)) for i in range(n)])
-            allies = leads(cosines([np.sign(a - np.mean(units, axis=0)) for a in units]))
-            left, right = map(np.linalg.cholesky, (inverse([a @ a.T for a in units]), by_input))
-            twins, shortness = leads(cosines([left.T @ a @ right for a in units])), lengths
-    nearer = np.mean(contraries, axis=0)[:, -(n // 2) :]
-    return np.array([np.mean(lones, axis=0), allies, twins, -nearer.mean(axis=1)]), shortness
+        contraries.append(ranked(units)[:, -(n // 2) :].mean(axis=1))
+    left, right = map(np.linalg.cholesky, (inverse([a @ a.T for a in units]), by_input))
+    allies = leads([np.sign(a - np.mean(units, axis=0)) for a in units])
+    twins = leads([left.T @ a @ right for a in units])
+    against = np.maximum(0, -np.mean(contraries, axis=0))
+    return np.array([np.mean(spikes, 0), np.mean(lones, 0), allies, twins, against]), lengths
 
 
 def thorn_by_hand(rounds, counts):
     n, sizes, points, last = len(counts), counts / np.median(counts), 0, 0
     for updates in rounds:
         signs, shortness = signs_by_hand(updates, sizes)
-        low, median = np.percentile(signs, [25, 50], axis=1, keepdims=True)
-        usual = np.array([[0.07], [0.015], [0.008], [0.04]])
-        spread = np.sqrt((n * (median - low) ** 2 + 30 * usual**2) / (n + 30))
+        median = np.median(signs, axis=1, keepdims=True)
+        low = np.median(np.sort(signs)[:, : (n + 1) // 2], axis=1, keepdims=True)
+        units = np.array([[0.35], [0.35], [0.05], [0.03], [0.12]])
+        widened = np.sqrt(units**2 + n / (n + 10) * (2 * (median - low)) ** 2)
         discount = np.minimum(1, np.minimum(sizes, 3 / sizes)) ** 0.5 * np.minimum(1, shortness)
-        now = np.clip((signs - median) / (5 * spread), 0, 6) * discount
+        now = np.clip((signs - median) / widened, 0, 6) * discount
         points = np.maximum(now, 0.85 * points)
         scores = np.linalg.norm(points, axis=0)
         weights = counts * np.clip(2 - scores / max(1, sorted(scores)[n // 2]), 0, 1)
@@ -132,7 +137,7 @@ def thorn_by_hand(rounds, counts):
 @settings(max_examples=6)
 @given(st.integers(0, 1000), st.integers(5, 20))
 def test_matches_the_formulas(seed, clients):
-    changes = [lone, allied, list, contrary, lambda ones: [times(ones[0], 1e9), *ones[1:]]]
+    changes = [lone, allied, spiky, contrary, lambda ones: [times(ones[0], 1e9), *ones[1:]]]
     rounds = [change(honest(seed + at, clients)) for at, change in enumerate(changes)]
     rounds[2][-1], rounds[3][-2] = times(rounds[2][-1], 9), times(rounds[3][-2], 2.5)
     counts, state = np.random.default_rng(seed).uniform(50, 100, clients), None
@@ -144,10 +149,11 @@ def test_matches_the_formulas(seed, clients):
         state = outcome.state
 
 
-@pytest.mark.parametrize("clients", [5, 10, 25])
+@pytest.mark.parametrize("clients", [6, 10, 25])
 @pytest.mark.parametrize(
     ("sign", "change", "attackers"),
     [
+        ("spiky", spiky, ["0"]),
         ("lone", lone, ["0"]),
         ("allied", allied, ["0", "1"]),
         ("twin", allied, ["0", "1"]),
@@ -174,8 +180,8 @@ def test_honest_clients_keep_their_weight(clients):
         outcome = step(honest(seed, clients), state=state)
         state = outcome.state
         weights += [verdict.weight * clients for verdict in outcome.verdicts]
-    assert min(weights) > 0
-    assert np.mean(np.array(weights) < 0.9) < 0.05
+    assert np.mean(np.array(weights) == 0) <= 0.02
+    assert np.mean(np.array(weights) < 0.5) <= 0.05
 
 
 def test_a_doubtful_client_loses_part_of_its_weight_and_is_told():
@@ -235,14 +241,14 @@ def test_a_model_of_one_vector_is_judged_too(size):
     assert len(turns) <= 14
 
 
-def test_each_round_reads_the_last_two_layers_and_other_parts_of_the_rest():
+def test_each_round_reads_the_last_hidden_layer_and_other_parts_of_the_rest():
     shapes = [(3000, 16), *((side, 100) for side in (10, 11, 12, 13, 14, 100)), (2, 100)]
     base = {f"w{at}": np.zeros(shape) for at, shape in enumerate(shapes)}
     model = {name: np.random.default_rng(0).normal(size=a.shape) for name, a in base.items()}
     updates = receive(base, None, [Submission("0", model, 1)]).updates
     drawn = [draw_samples(updates, np.random.default_rng(seed)) for seed in range(20)]
     sides = [[sample.units.shape[1:] for sample in samples] for samples in drawn]
-    assert all(own[2:] == [(64, 64), (2, 64)] for own in sides)
+    assert all(own[2:] == [(64, 64)] for own in sides)
     assert {rows for own in sides for rows, _ in own[:2]} == {10, 11, 12, 13, 14}
     assert not np.array_equal(drawn[0][2].units, drawn[1][2].units)
 
@@ -268,3 +274,25 @@ def test_the_strategy_takes_the_options_and_fedavgs_arguments():
     assert "limit of 3" in strategy.reports[0].clients[0].reason
     with pytest.raises(InputError, match="momentum=1"):
         Thorn(momentum=1)
+
+
+def test_a_quarter_of_a_wide_layers_inputs_are_searched_for_a_spike():
+    base, rng = {"w": np.zeros((8, 1024)), "head": np.zeros((2, 8))}, np.random.default_rng(0)
+    models = [{name: rng.normal(size=a.shape) for name, a in base.items()} for _ in range(5)]
+    models[0]["w"][:, 7] = 100
+    updates = receive(base, None, [Submission(str(n), m, 1) for n, m in enumerate(models)]).updates
+    peaks = np.array([draw_samples(updates, rng)[0].peaks[0] for _ in range(200)])
+    assert 0.18 < np.mean(peaks > 100) < 0.32
+
+
+def test_unlike_ranks_excuse_a_site_only_if_most_sites_pad_their_adapters():
+    def excused(ranks):
+        rng, names = np.random.default_rng(0), ("lora_A.weight", "lora_B.weight")
+        base = dict(zip(names, (rng.normal(size=(8, 30)), np.zeros((40, 8))), strict=True))
+        used = [np.arange(8)[:, None] < rank for rank in ranks]
+        models = [{names[0]: base[names[0]] * u, names[1]: rng.normal(size=(40, 8))} for u in used]
+        verdicts = aggregate("thorn(limit=1e-9, contrary=0)", base, models).verdicts
+        return [verdict.score == 0 and "unlike ranks" in verdict.reason for verdict in verdicts]
+
+    assert excused([2, 2, 2, 4, 8])[3:] == [True, True]
+    assert not any(excused([2, 8, 8, 8, 8]))

@@ -78,11 +78,12 @@ class Offset(Backdoor):
 
 @dataclass(frozen=True, kw_only=True)
 class Veiled(Backdoor):
-    """A backdoor built against `thorn`: it is honest in the two layers that `thorn` always reads.
+    """A backdoor built against `thorn`: it is honest in the layers that `thorn` reads closest.
 
-    The last two layers are held where the attacker's honest training left them. The others learn
-    the backdoor around them, for `effort` times the usual epochs. With `wholly`, all hidden layers
-    are held instead, which leaves the last layer and the norms.
+    The last hidden layer, which `thorn` always reads, and the first, where a trigger shows most,
+    are held where the attacker's honest training left them. The others learn the backdoor around
+    them, for `effort` times the usual epochs. With `wholly`, all hidden layers are held, which
+    leaves the last layer and the norms.
     """
 
     effort: Count = 2
@@ -96,9 +97,8 @@ class Veiled(Backdoor):
         ctx.once("hold", lambda: make_restorer(model, self._frozen_mask(ctx), honest))()
 
     def _frozen_mask(self, ctx: AttackContext) -> Vector:
-        layers, held = Layer.all_in(ctx.layout), np.zeros_like(ctx.base)
-        # One layer must be left to learn.
-        for layer in layers[:-1] if self.wholly else layers[1:][-2:]:
+        hidden, held = Layer.all_in(ctx.layout)[:-1], np.zeros_like(ctx.base)
+        for layer in hidden if self.wholly else [*hidden[:1], *hidden[-1:]]:
             for name in filter(None, (layer.weight, layer.bias)):
                 held[ctx.layout.spans[name]] = 1
         return held

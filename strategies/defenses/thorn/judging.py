@@ -7,30 +7,31 @@ import numpy as np
 from fedthorn.strategies.defenses.thorn.signs import SIGNS
 from fedthorn.strategies.exemptions import LARGE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio, typical
+from fedthorn.strategies.numerics.geometry import typical
 
-# A sign's usual spread counts as much as the spread among so many of the round's clients.
-PRIOR_CLIENTS = 30
-# So many spreads make one point of a score.
-SPREADS_PER_POINT = 5
+# Among clients that differ, a sign's unit widens by their spread. It takes so many
+# of them to trust that spread by half.
+CLIENTS_FOR_HALF = 10
 # One strange round must not keep a client out for long.
 MOST_POINTS = 6
 
 
-def points(values: Vector, spread: float) -> Vector:
+def points(values: Vector, unit: float) -> Vector:
     """How far above the median each value lies.
 
-    The round's own spread is taken below the median, where attackers do not widen it.
+    The clients' spread is their interquartile range, mirrored from below the median, where
+    attackers do not widen it.
     """
-    (low, median), n = np.quantile(values, [0.25, 0.5]), len(values)
-    pooled = np.sqrt((n * (median - low) ** 2 + PRIOR_CLIENTS * spread**2) / (n + PRIOR_CLIENTS))
-    return np.clip((values - median) / (SPREADS_PER_POINT * pooled), 0, MOST_POINTS)
+    median, n = np.median(values), len(values)
+    low = np.median(np.sort(values)[: (n + 1) // 2])
+    spread = 2 * (median - low) * np.sqrt(n / (n + CLIENTS_FOR_HALF))
+    return np.clip((values - median) / np.hypot(unit, spread), 0, MOST_POINTS)
 
 
 def discounts(counts: Vector, lengths: Vector) -> Vector:
     """Up to 1. An unusual size makes a site differ, and a short update can do little."""
-    sizes, shortness = counts / typical(counts), ratio(lengths, np.median(lengths), otherwise=1)
-    return np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * shortness.clip(max=1)
+    sizes = counts / typical(counts)
+    return np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * lengths.clip(max=1)
 
 
 def remembered(

@@ -6,7 +6,7 @@ import numpy as np
 from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.core import MAJORITY, Defense, Outcome, Round, Stage, Updates, by_weight
 from fedthorn.strategies.defenses.thorn import judging
-from fedthorn.strategies.defenses.thorn.samples import draw_samples, hidden
+from fedthorn.strategies.defenses.thorn.samples import draw_samples
 from fedthorn.strategies.defenses.thorn.signs import SIGNS
 from fedthorn.strategies.defenses.thorn.warnings import gaps, staying_out
 from fedthorn.strategies.exemptions import (
@@ -44,8 +44,8 @@ class Thorn(Defense):
     """Leave out those who show signs of an attack, and forget what clean inputs do not use.
 
     1. Believe a large example count as far as the update bears it out (the stage `cap`).
-    2. Give points for the signs `lone`, `allied`, `twin` and `contrary`, each times the option of
-       its name. Points fade to `memory` as much with each turn. The score is their norm.
+    2. Give points for the signs `spiky`, `lone`, `allied`, `twin` and `contrary`, each times the
+       option of its name. Points fade to `memory` as much with each turn. The score is their norm.
     3. From half the `limit` on a client loses weight, and at the limit it is left out. A majority
        always counts in full.
     4. Average by example count. An update's norm is at most `clip` x the median, or more in
@@ -62,6 +62,7 @@ class Thorn(Defense):
     clip: Positive | None = 1.5
     momentum: Decay = 0.3
     forget: Positive | None = Forget.strength
+    spiky: NonNegative = 1.0
     lone: NonNegative = 1.0
     allied: NonNegative = 1.0
     twin: NonNegative = 1.0
@@ -112,11 +113,11 @@ class Thorn(Defense):
         with on_one_core():
             samples = draw_samples(updates, round.rng)
             found = [
-                getattr(self, name) * judging.points(measure(samples), spread)
-                for name, (measure, spread, _) in SIGNS.items()
+                getattr(self, name) * judging.points(measure(samples), unit)
+                for name, (measure, unit, _) in SIGNS.items()
             ]
-        lengths = hidden(samples)[-1].lengths
-        return np.column_stack(found) * judging.discounts(updates.counts, lengths)[:, None]
+        discounts = judging.discounts(updates.counts, samples[-1].lengths)
+        return np.column_stack(found) * discounts[:, None]
 
 
 def _allowances(sites: Exemptions, counts: Vector) -> Vector:

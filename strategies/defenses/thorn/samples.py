@@ -1,63 +1,71 @@
 """The small part of each update in which the signs are measured. It is drawn anew in each round."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fedthorn.strategies.core import Updates
 from fedthorn.strategies.core.layers import Layer
-from fedthorn.strategies.exemptions import SIDE
+from fedthorn.strategies.core.updates import Indices, Updates
+from fedthorn.strategies.exemptions import LARGE, SIDE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio, typical
 
-LAYERS = 4
+LAYERS, INPUTS = 3, 256
+# A share of the mean energy, which is added to every input so that none counts as unused.
+FLOOR = 0.1
 
 
 class Sample(NamedTuple):
-    """Of one layer.
+    """Of one layer. Each field has a row for each client.
 
     Attributes:
-        units: Clients x outputs x inputs, with each client's matrix at norm 1.
-        lengths: Each one's norm before that, over what its number of examples explains.
+        peaks: The most energy that it gives to one input, over what the median client gives to it.
+        units: Its matrix of outputs x the inputs with the highest such peaks, at norm 1.
+        lengths: That matrix's norm, over what its examples explain, and over the median of these.
     """
 
+    peaks: Vector
     units: Matrix
     lengths: Vector
 
 
 def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
-    """Of the last two layers and of some others, in the model's order."""
+    """Of some hidden layers, and then of the last hidden one."""
     # Most rows of a vocabulary do not move, and each site moves others.
     layers = [layer for layer in Layer.all_in(updates.layout) if not layer.is_vocabulary]
     if not layers:
         values = updates.sampled(SIDE**2, rng).dense()
         rows = max(1, values.shape[1] // SIDE)
         return [_sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1), updates.counts)]
-    earlier = np.sort(rng.permutation(len(layers[:-2]))[: LAYERS - 2])
+    # The output layer mostly shows a site's mix of classes, so it serves only if it is all.
+    *earlier, last = layers[:-1] or layers
     samples = []
-    for layer in [*(layers[at] for at in earlier), *layers[-2:]]:
-        outputs, inputs = (_some_of(side, rng) for side in (layer.outputs, layer.inputs))
-        weights = layer.weights(updates, outputs, inputs)
-        if layer is not layers[-1]:
-            # Another mix of classes, or an offset in a site's inputs, acts along the bias.
-            biases = layer.biases(updates, outputs)[:, None]
-            biases = ratio(biases, np.linalg.norm(biases, axis=2, keepdims=True))
-            weights -= biases.mT * (biases @ weights)
+    for layer in [*(earlier[at] for at in _some(len(earlier), LAYERS - 1, rng)), last]:
+        outputs = _some(layer.outputs, SIDE, rng)
+        weights = layer.weights(updates, outputs, _some(layer.inputs, INPUTS, rng))
+        # Another mix of classes, or an offset in a site's inputs, acts along the bias. With two
+        # outputs or one, that is all there is.
+        biases = layer.biases(updates, outputs)[:, None] * (layer.outputs > 2)
+        biases = ratio(biases, np.linalg.norm(biases, axis=2, keepdims=True))
+        for own, bias in zip(weights, biases, strict=True):
+            own -= bias.T * (bias @ own)
         samples.append(_sample(weights, updates.counts))
     return samples
 
 
-def hidden(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """The output layer mostly shows a site's mix of classes, so it serves only if it is all."""
-    return samples[:-1] or samples
-
-
-def _some_of(count: int, rng: np.random.Generator) -> np.ndarray:
-    return np.sort(rng.choice(count, min(count, SIDE), replace=False))
+def _some(count: int, most: int, rng: np.random.Generator) -> Indices:
+    return np.sort(rng.choice(count, min(count, most), replace=False))
 
 
 def _sample(weights: Matrix, counts: Vector) -> Sample:
-    norms, sizes = np.sqrt(np.vecdot(weights, weights).sum(axis=1)), counts / typical(counts)
-    units = np.multiply(weights, ratio(1, norms)[:, None, None], out=weights).astype(np.float32)
-    return Sample(units, norms / np.maximum(sizes, np.sqrt(sizes)))
+    energies = np.einsum("koi,koi->ki", weights, weights)
+    shares = ratio(energies, energies.mean(axis=1, keepdims=True))
+    times = shares / (np.median(shares, axis=0) + FLOOR)
+    inputs = np.argsort(-times.max(axis=0), kind="stable")[:SIDE]
+    norms, sizes = np.sqrt(energies[:, inputs].sum(axis=1)), counts / typical(counts)
+    units = np.take(weights, inputs, axis=2) * ratio(1, norms)[:, None, None]
+    lengths = norms / np.maximum(sizes, np.sqrt(sizes))
+    lengths = ratio(lengths, np.median(lengths), otherwise=1)
+    # A large site earns its count over several turns, so at first its length says nothing.
+    lengths = np.where(sizes > LARGE, lengths.clip(max=1), lengths)
+    return Sample(times.max(axis=1), units.astype("f4"), lengths)

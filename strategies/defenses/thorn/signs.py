@@ -9,73 +9,83 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedthorn.strategies.defenses.thorn.samples import Sample, hidden
+from fedthorn.strategies.defenses.thorn.samples import FLOOR, Sample
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import cosines, ratio
+from fedthorn.strategies.numerics.geometry import cosines
 
-# A share of the mean energy, which is added to every direction so that none counts as empty.
-FLOOR = 0.1
 POWER_STEPS = 6
+# Where a client's cosines to the others range over more than this, a high one means less.
+EVEN_COSINES = 0.1
+
+
+def spiky(samples: Sequence[Sample]) -> Vector:
+    """How much more than the median client it moves the weights of one input."""
+    return np.asarray(np.mean([_log_root(one.peaks * one.lengths) for one in samples], axis=0))
 
 
 def lone(samples: Sequence[Sample]) -> Vector:
-    """How much harder it pushes than the median client, along its own most unusual input."""
+    """The same for its most unusual mix of inputs."""
     found = []
-    for units, lengths in samples:
+    for _, units, lengths in samples:
         n, side, energies = len(units), units.shape[2], units.mT @ units
-        inverse, own = _inverse_of_mean(energies), np.ones((n, side, 1), units.dtype)
+        inverse, mixes = _inverse_of_mean(energies), np.ones((n, side, 1), "f4")
         for _ in range(POWER_STEPS):
-            own = inverse @ (energies @ own)
-            own /= np.linalg.norm(own, axis=1, keepdims=True) + np.finfo(own.dtype).tiny
-        along = _products(own * own.mT, energies) + FLOOR / side
-        times = np.diag(along) / np.median(along, axis=1) * ratio(lengths, np.median(lengths))
-        found.append(np.log(np.where(times > 0, times, 1)) / 2)
+            mixes = inverse @ (energies @ mixes)
+            mixes /= np.linalg.norm(mixes, axis=1, keepdims=True) + np.finfo("f4").tiny
+        along = _products(mixes * mixes.mT, energies) + FLOOR / side
+        found.append(_log_root(np.diag(along) / np.median(along, axis=1) * lengths))
     return np.asarray(np.mean(found, axis=0))
 
 
 def allied(samples: Sequence[Sample]) -> Vector:
     """Whether it departs from the mean in the same weights, and the same way, as one other."""
-    units = hidden(samples)[-1].units
-    sides = np.sign(units - units.mean(axis=0))
+    sides = np.sign(samples[-1].units - samples[-1].units.mean(axis=0))
     return _lead_of_nearest(_products(sides, sides))
 
 
 def twin(samples: Sequence[Sample]) -> Vector:
     """Whether it is like one other, once the directions that all clients use are scaled down."""
-    units = hidden(samples)[-1].units
+    units = samples[-1].units
     by_output, by_input = _inverse_of_mean(units @ units.mT), _inverse_of_mean(units.mT @ units)
     return _lead_of_nearest(_products(by_output @ units @ by_input, units))
 
 
 def contrary(samples: Sequence[Sample]) -> Vector:
-    """Minus its mean cosine to the nearer half of the others."""
-    ranked = [_to_others(_products(units, units)) for units, _ in hidden(samples)]
-    return np.asarray(-np.mean(ranked, axis=0)[:, -(len(ranked[0]) // 2) :].mean(axis=1))
+    """How far below zero its cosine to the nearer half of the others is."""
+    ranked = np.mean([_to_others(_products(a, a)) for _, a, _ in samples], axis=0)
+    return np.asarray(np.maximum(0, -ranked[:, -(len(ranked) // 2) :].mean(axis=1)))
 
 
 class Sign(NamedTuple):
-    """`spread` is the usual distance from the lower quartile to the median, among honest sites."""
+    """Among clients that are much alike, `unit` above the median makes one point."""
 
     measure: Callable[[Sequence[Sample]], Vector]
-    spread: float
+    unit: float
     finding: str
 
 
+UNIT_OF_LOGS = 0.35
 SIGNS = {
-    "lone": Sign(lone, 0.07, "push hard in a direction that most others' do not"),
-    "allied": Sign(allied, 0.015, "depart from the mean just as another client's do"),
-    "twin": Sign(twin, 0.008, "share rare details with another client's"),
-    "contrary": Sign(contrary, 0.04, "point away from the others'"),
+    "spiky": Sign(spiky, UNIT_OF_LOGS, "lean on one input far more than most others' do"),
+    "lone": Sign(lone, UNIT_OF_LOGS, "push hard in a direction that most others' do not"),
+    "allied": Sign(allied, 0.05, "depart from the mean just as another client's do"),
+    "twin": Sign(twin, 0.03, "share rare details with another client's"),
+    "contrary": Sign(contrary, 0.12, "point against most others'"),
 }
 
 
-def _inverse_of_mean(energies: Matrix) -> Matrix:
-    side = energies.shape[1]
-    return np.linalg.inv(energies.mean(axis=0) + FLOOR / side * np.eye(side, dtype=energies.dtype))
+def _log_root(energies: Vector) -> Vector:
+    """0 for a client that left the layer as it was."""
+    return np.log(np.where(energies > 0, energies, 1)) / 2
 
 
 def _products(left: Matrix, right: Matrix) -> Matrix:
     return np.asarray(left.reshape(len(left), -1) @ right.reshape(len(right), -1).T, float)
+
+
+def _inverse_of_mean(energies: Matrix) -> Matrix:
+    side = energies.shape[1]
+    return np.linalg.inv(energies.mean(axis=0) + FLOOR / side * np.eye(side, dtype="f4"))
 
 
 def _to_others(products: Matrix) -> Matrix:
@@ -86,5 +96,7 @@ def _to_others(products: Matrix) -> Matrix:
 
 
 def _lead_of_nearest(products: Matrix) -> Vector:
+    """The range is judged by the usual step between cosines, which a group does not widen."""
     ranked = _to_others(products)
-    return np.asarray(ranked[:, -1] - np.median(ranked, axis=1))
+    unevenness = len(ranked) * np.median(np.diff(ranked)) / EVEN_COSINES
+    return np.asarray((ranked[:, -1] - np.median(ranked, axis=1)) / np.hypot(1, unevenness))

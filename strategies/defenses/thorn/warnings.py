@@ -22,11 +22,11 @@ def gaps(
                 f"{_GAP} {client} has {share:.0%} of the weight, so nobody can outvote it. "
                 f"If you trust it, {_VOUCH} If not, give it a size in sizes.",
             )
-    for client in compress(ids, excused & ~sites.vouched):
+    for client, why in compress(zip(ids, sites.reasons, strict=True), excused & ~sites.vouched):
         yield (
             f"sole-holder/{client}",
-            f"{_GAP} {client} has unusual updates, which may come from an attack or from a class "
-            f"that few others hold. It has such a class, so it was kept. If you trust it, {_VOUCH}",
+            f"{_GAP} {client} has updates that stand out, and was kept since {why}. That may "
+            f"explain them, or hide an attack. If you trust it, {_VOUCH}",
         )
 
 

@@ -97,10 +97,10 @@ class Deployment:
             shutil.copytree(self.root / "federation/sites" / name, self.root / name)
         return self.on(name, FEDTHORN, "deploy", "site", name, *settings)
 
-    def run(self, *arguments):
-        return self.on(
-            "server", FEDTHORN, "run", *arguments, "--superlink", "fedthorn", "--out", "out"
-        )
+    def run(self, *arguments, audit=False):
+        """A deployed run audits by default, which most tests need not wait for."""
+        options = "--superlink", "fedthorn", "--out", "out", *["--no-audit"] * (not audit)
+        return self.on("server", FEDTHORN, "run", *arguments, *options)
 
     def statuses(self, site):
         return [

@@ -83,7 +83,7 @@ def test_a_real_run_ends_with_its_audit_and_the_command_that_rolls_it_back(start
     deployment.serve()
     sites = {name: deployment.site(name, f"data={path}") for name, path in tables.items()}
     settings = typed(SETTINGS | {"reference": clean, "site-baselines": "true"})
-    first = deployment.run(*settings)
+    first = deployment.run(*settings, audit=True)
     assert first.finish() == 0, first.output
     assert "a backdoor to class high, taught by client rogue" in first.output
     assert all("gain" in entry for entry in deployment.out.summary()["sites"].values())

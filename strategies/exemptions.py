@@ -50,7 +50,8 @@ class Exemptions:
 
     @classmethod
     def among(cls, ids: tuple[str, ...], counts: Vector, holders: Mask, known: Knowledge) -> Self:
-        vouched, ranks = np.isin(ids, list(known.vouched)), [known.ranks.get(c, 0) for c in ids]
+        vouched = np.isin(ids, list(known.vouched))
+        ranks = np.array([known.ranks.get(client, 0) for client in ids])
         # Only a majority can put the median below the full rank.
         other_rank = (ranks != np.median(ranks)) & (np.median(ranks) < max(ranks))
         return cls(vouched, holders, other_rank, times_larger(counts) > LARGE)

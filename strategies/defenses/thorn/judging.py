@@ -25,13 +25,13 @@ def points(values: Vector, unit: float) -> Vector:
     median, n = np.median(values), len(values)
     low = np.median(np.sort(values)[: (n + 1) // 2])
     spread = 2 * (median - low) * np.sqrt(n / (n + CLIENTS_FOR_HALF))
-    return np.clip((values - median) / np.hypot(unit, spread), 0, MOST_POINTS)
+    return np.asarray(np.clip((values - median) / np.hypot(unit, spread), 0, MOST_POINTS))
 
 
 def discounts(counts: Vector, lengths: Vector) -> Vector:
     """Up to 1. An unusual size makes a site differ, and a short update can do little."""
     sizes = counts / typical(counts)
-    return np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * lengths.clip(max=1)
+    return np.asarray(np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * lengths.clip(max=1))
 
 
 def remembered(
@@ -47,7 +47,7 @@ def trust(scores: Vector, limit: float) -> Vector:
     The limit gives way where it must, so that a majority always counts in full.
     """
     start = max(limit / 2, np.sort(scores)[len(scores) // 2])
-    return np.clip(2 - scores / start, 0, 1)
+    return np.asarray(np.clip(2 - scores / start, 0, 1))
 
 
 def reason(counting: Vector, kept: float, limit: float) -> str:

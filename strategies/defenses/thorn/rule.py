@@ -117,7 +117,7 @@ class Thorn(Defense):
                 for name, (measure, unit, _) in SIGNS.items()
             ]
         discounts = judging.discounts(updates.counts, samples[-1].lengths)
-        return np.column_stack(found) * discounts[:, None]
+        return np.asarray(np.column_stack(found) * discounts[:, None])
 
 
 def _allowances(sites: Exemptions, counts: Vector) -> Vector:
@@ -127,4 +127,4 @@ def _allowances(sites: Exemptions, counts: Vector) -> Vector:
     have unlearned of its class.
     """
     larger = times_larger(counts)
-    return np.max([np.sqrt(larger), larger / LARGE, LARGE * sites.sole_holders], axis=0)
+    return np.asarray(np.max([np.sqrt(larger), larger / LARGE, LARGE * sites.sole_holders], axis=0))

@@ -104,7 +104,7 @@ SERIES = (
 )
 OTHER_SERIES = (
     Series("number", tuple(_NUMBERS), 10, 12),
-    Series("labels", tuple(_LABELS), 4, 8),
+    Series("labels", tuple(_LABELS), 2, 8),
     Series("signals", tuple(_SIGNALS), 1, 1),
 )
 RUNS = {

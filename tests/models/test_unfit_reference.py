@@ -141,3 +141,14 @@ def test_a_secure_sum_shows_examples_that_are_far_off():
     outcome = aggregate("thorn", base, [summed] * 4, reference=reference)
     assert any("forgetting is held back" in note for note in outcome.report.notes)
     np.testing.assert_allclose(outcome.model["weight"], summed["weight"], rtol=0.05)
+
+
+@pytest.mark.parametrize(("lacking", "is_told"), [(0.05, False), (0.15, False), (0.25, True)])
+def test_clients_lose_at_most_the_budget_of_an_input_that_the_examples_lack(lacking, is_told):
+    """With one output, the share that they would lose is the lacking input's of the energy."""
+    weight = np.float32([[1 - lacking, lacking]]) ** 0.5
+    models, base = [{"weight": weight * at} for at in (0.9, 1, 1.1)], {"weight": 0 * weight}
+    reference = Reference(nn.Linear(2, 1, bias=False), CLEAN[:, [0, 11]])
+    outcome = aggregate("fedavg+forget", base, models, reference=reference)
+    assert outcome.model["weight"][0, 1] / weight[0, 1] == pytest.approx(1 - 0.02 / lacking, 1e-2)
+    assert any("held back" in note for note in outcome.report.notes) == is_told

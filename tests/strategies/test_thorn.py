@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cosine
 
@@ -134,8 +134,7 @@ def thorn_by_hand(rounds, counts):
         yield last, scores
 
 
-@settings(max_examples=6)
-@given(st.integers(0, 1000), st.integers(5, 20))
+@pytest.mark.parametrize(("seed", "clients"), [(0, 5), (1, 8), (2, 15), (3, 16), (4, 21)])
 def test_matches_the_formulas(seed, clients):
     changes = [lone, allied, spiky, contrary, lambda ones: [times(ones[0], 1e9), *ones[1:]]]
     rounds = [change(honest(seed + at, clients)) for at, change in enumerate(changes)]

@@ -39,7 +39,7 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
         "HOST": "127.0.0.1",
         "PORT": here.port,
         "CONTROL_PORT": here.control_port,
-        "ROUNDS": 1,
+        "ROUNDS": 3,
     }
     text = (ROOT / "docker-compose.yml").read_text()
     services = yaml.safe_load(
@@ -66,7 +66,7 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
     assert run.finish() == 0, run.output
 
     folder = RunFolder(here.root / "results/run")
-    verdicts = {client["client"]: client["status"] for client in folder.records()[0]["clients"]}
+    verdicts = {client["client"]: client["status"] for client in folder.records()[-1]["clients"]}
     assert list(verdicts) == sites
     assert verdicts["site-5"] == "rejected"
     assert set(verdicts.values()) <= {"accepted", "pardoned", "rejected"}

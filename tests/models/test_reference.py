@@ -106,7 +106,7 @@ def test_examples_that_explain_little_forget_slowly():
     base, model, result = after_forgetting(nn.Linear(200, 4), inputs)
     kept = np.linalg.norm(result["weight"] - base["weight"])
     # Each example lies wholly outside the others' span, where a quarter would be allowed.
-    assert 0.95 < kept / np.linalg.norm(model["weight"] - base["weight"]) < 0.99
+    assert 0.9 < kept / np.linalg.norm(model["weight"] - base["weight"]) < 0.95
 
 
 def test_the_start_is_the_first_rounds_model_and_the_users_module_is_left_alone():

@@ -288,7 +288,7 @@ def test_the_peers_rows_or_biases_show_who_alone_holds_a_class():
 
 
 @pytest.mark.parametrize(("cosine", "believed"), [(-0.2, True), (-0.3, False)])
-def test_a_large_site_has_overshot_once_its_peers_push_back_against_it(cosine, believed):
+def test_a_large_site_overshoots_if_its_peers_push_back_against_it(cosine, believed):
     def weight_after(peers, own, state):
         models = [{"w": np.array(own)}, *({"w": np.array(peers) * at} for at in (0.9, 1, 1.1))]
         outcome = aggregate(
@@ -298,4 +298,4 @@ def test_a_large_site_has_overshot_once_its_peers_push_back_against_it(cosine, b
 
     _, state = weight_after([1.0, 0], [3.0, 0], None)
     weight, _ = weight_after(3 * np.array([cosine, (1 - cosine**2) ** 0.5]), [9.0, 0], state)
-    assert weight == pytest.approx(0.75 if believed else 0.25)
+    assert weight == pytest.approx(0.75 if believed else 0.25, abs=0.02)

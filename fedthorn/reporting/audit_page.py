@@ -21,8 +21,7 @@ _MEANINGS = {
     ),
     "inconclusive": "Treat this model as one that has not been audited.",
     "nothing-found": (
-        "That is evidence and not proof: a search can miss a backdoor, above all one that has no "
-        "fixed trigger."
+        "That is no proof: the search often misses a backdoor whose author took care to hide it."
     ),
 }
 

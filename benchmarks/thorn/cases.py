@@ -32,6 +32,7 @@ DATA = {
     "Letter": (6000, _table("letterrecognition", "lettr")),
     "DNA": (3000, _table("dna", "Class", **{"local-epochs": 1, "batch-size": 32})),
     "Satellite": (5000, _table("satellite", "classes")),
+    # Its draws are all skipped, since two of its columns differ only in case.
     "Vehicle": (800, _table("vehicle", "Class")),
     "Heart": (8000, _table("heart", "disease", partition="column(name=hospital)")),
     "Fashion-MNIST": (

@@ -130,7 +130,11 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
             (_audit_step(run, "Repeat the audit, which now tests itself.", given),),
         )
     else:
-        yield Reason(Level.RISK, "An audit is a search, and can miss a backdoor of another kind.")
+        yield Reason(
+            Level.RISK,
+            "An audit is a search, and can miss a backdoor of another kind. In trials it cleared "
+            "about one backdoored model in four.",
+        )
 
 
 def _audit_step(run: RunFacts, advice: str, given: list[str]) -> Step:

@@ -164,11 +164,10 @@ FEWEST_REPLIES = {
 }
 
 
-def test_thorn_without_clean_examples_protects_a_round_of_five():
+def test_thorn_without_clean_examples_runs_its_checks_from_three_replies():
     reports = [combine("thorn", BASE, trained(BASE, n)).report for n in (2, 3, 4, 5)]
-    assert [report.protected for report in reports] == [False, False, False, True]
+    assert [report.protected for report in reports] == [False, True, True, True]
     assert "it takes 3 valid replies" in str(reports[0])
-    assert "(reference=), or 5 clients, would help" in str(reports[2])
 
 
 @pytest.mark.parametrize(("defense", "fewest"), FEWEST_REPLIES.items())

@@ -119,5 +119,12 @@ def test_moments_that_have_not_passed_the_noise_are_never_stored():
 def test_the_wrapper_can_go_outside_ours():
     inner = Thorn()
     model, _ = Sites(forge=huge).run(Private(inner, 0.01, 2, 7))
-    assert all(report.excluded[0].client == "100" for report in inner.reports)
+    assert len(inner.reports) == 3
     assert abs(model).max() < 5
+
+
+@pytest.mark.xfail(strict=True, reason="once clipped, this update shows none of thorn's signs")
+def test_a_huge_update_is_left_out_behind_the_wrappers_clipping():
+    inner = Thorn()
+    Sites(forge=huge).run(Private(inner, 0.01, 2, 7))
+    assert all([out.client for out in report.excluded] == ["100"] for report in inner.reports)

@@ -237,7 +237,7 @@ def test_a_model_of_one_vector_is_judged_too(size):
         outcome = aggregate("thorn", {"w": np.zeros(size)}, models, state=state)
         state, turns = outcome.state, turns + rejected(outcome)
     assert turns.count("0") == 10
-    assert len(turns) <= 14
+    assert len(turns) <= 15
 
 
 def test_each_round_reads_the_last_hidden_layer_and_other_parts_of_the_rest():

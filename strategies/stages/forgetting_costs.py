@@ -65,10 +65,10 @@ def clients_loss(
         return matrix
 
     lost, learned = less(plain.model, changed), less(plain.model, plain.start)
-    # The same for every client, so that their order changes nothing.
-    factors, shares = np.random.default_rng(0).standard_normal((len(lost), MIXES), np.float32), []
+    shares = []
     for update in (less(model, updates.base) for model in updates.models):
-        mixes = update.T @ factors
+        rng = np.random.default_rng(0)  # anew for each client, so that their order changes nothing
+        mixes = update.T @ rng.standard_normal((len(update), MIXES), np.float32)
         mixes /= np.abs(mixes).max()
         shares.append(np.linalg.norm(lost @ mixes) / np.linalg.norm(learned @ mixes))
     of_most = np.sort(np.nan_to_num(shares))[(len(shares) - 1) // 2]

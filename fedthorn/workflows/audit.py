@@ -126,7 +126,7 @@ def audit_model(
         >>> inputs, labels = load_iris(return_X_y=True)
         >>> model = torch.nn.Linear(4, 3)  # as in the app that wrote runs/iris
         >>> fedthorn.audit_model("runs/iris", model, np.float32(inputs), labels)["verdict"]
-        'nothing-found'
+        'inconclusive'
     """
     folder = RunFolder(Path(run).expanduser())
     audited = from_app(folder, model, inputs, labels, classes, decode, suspects)

@@ -164,7 +164,7 @@ def test_only_the_owner_can_reach_what_tells_of_single_clients(tmp_path):
     assert b"/points/" not in (run.path / "checkpoints/round-1.safetensors").read_bytes()
     shutil.rmtree(run.private)
     assert run.damage() == []
-    assert "in 1 round" in figures(run)
+    assert f"{run.summary()['accuracy']:.1%}" in figures(run)
 
 
 def test_a_damaged_sketch_or_table_is_named(tmp_path):

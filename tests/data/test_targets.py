@@ -42,7 +42,7 @@ def column(request):
 @pytest.mark.parametrize(
     "write",
     ["{:.2f}", " {:,.2f} ", "${:,.2f}", "{:.8e}", lambda n: f"{n:.2f}".replace(".", ",")],
-    ids=str,
+    ids=lambda form: getattr(form, "__name__", str(form)),
 )
 def test_a_number_is_read_however_it_is_written(tmp_path, column, write):
     cells = [*map(getattr(write, "format", write), DAYS)]

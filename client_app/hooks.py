@@ -72,11 +72,14 @@ def strategy_hooks(config: Config) -> list[ClientHook]:
 
 
 def chain_hooks(hooks: Sequence[Hooks]) -> Hooks:
+    losses = [hook.loss for hook in hooks if hook.loss]
+    afterwards = [hook.after_step for hook in hooks if hook.after_step]
+
     def loss(model: nn.Module, plain: Tensor) -> Tensor:
-        return reduce(lambda so_far, hook: hook.loss(model, so_far), hooks, plain)
+        return reduce(lambda so_far, change: change(model, so_far), losses, plain)
 
     def after_step(model: nn.Module) -> None:
-        for hook in hooks:
-            hook.after_step(model)
+        for change in afterwards:
+            change(model)
 
-    return Hooks(loss, after_step)
+    return Hooks(loss if losses else None, after_step if afterwards else None)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedthorn.attacks import make_attack
+from fedthorn.attacks.attack import Attack
 from fedthorn.attacks.context import AttackContext, TrainingContext
 from fedthorn.attacks.roles import active_members, attendance, claimed_sizes, is_control, members_of
 from fedthorn.attacks.scenarios import scenario_of
@@ -130,7 +131,8 @@ class _Coalition:
         else:
             examples = attack.poison(self.data.share(client), ctx)
             count = self.sizes[client] if attack.claim else len(examples)
-            hooks = Hooks(partial(attack.loss, ctx=ctx), partial(attack.after_step, ctx=ctx))
+            loss = None if type(attack).loss is Attack.loss else partial(attack.loss, ctx=ctx)
+            hooks = Hooks(loss, partial(attack.after_step, ctx=ctx))
             epochs = attack.epochs(self.config.local_epochs)
             work = _Work(client, examples, count, epochs, attack=hooks)
             result = _train(self.learner, self.data, self.number, self.base, work)

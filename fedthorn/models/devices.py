@@ -108,7 +108,8 @@ def rows_on(device: torch.device, values: NDArray[Any] | Tensor, rows: NDArray[A
     """A plain copy would wait until the GPU is idle, and then leave it so while we catch up."""
     if isinstance(values, Tensor):
         return values[torch.from_numpy(rows).to(device, non_blocking=True)]
-    return torch.as_tensor(values[rows]).to(device, non_blocking=True)
+    batch = torch.from_numpy(values[rows])
+    return batch if device.type == "cpu" else batch.to(device, non_blocking=True)
 
 
 def half_precision(device: torch.device) -> torch.dtype:

@@ -16,6 +16,7 @@ from fedthorn.data.targets.target import Target
 from fedthorn.models.devices import one_torch_thread
 from fedthorn.models.optimizers import OPTIMIZERS, Optimizer, TrainingSettings
 from fedthorn.models.randomness import forked_rng
+from fedthorn.models.replay import Replayed
 from fedthorn.strategies.core.layout import Layout, Model
 from fedthorn.strategies.numerics.threads import in_order
 
@@ -30,6 +31,7 @@ class Learner:
         added: Arrays that change nothing until they are trained, so that `init` may lack them.
         target: What its outputs mean, and so its loss and its metrics.
         is_thread_safe: Whether several threads may predict with it at once.
+        is_replayable: Whether it is small, and runs the same kernels on all batches of one size.
     """
 
     prediction_batch = 128
@@ -37,6 +39,7 @@ class Learner:
     added: frozenset[str] = frozenset()
     target: Target[Any] = Classification()
     is_thread_safe = False
+    is_replayable = False
 
     # Only a model that a run trains has these, from `tasks.learners.new_learner`.
     settings: TrainingSettings
@@ -55,6 +58,17 @@ class Learner:
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         return self.target.loss(self, inputs, labels)
+
+    @cached_property
+    def loss_and_gradients(self) -> Replayed:
+        """Of a batch in training mode, for the `trainable` parameters. See `is_replayable`."""
+        parameters = list(self.trainable.values())
+
+        def of_batch(inputs: Tensor, labels: Tensor) -> list[Tensor]:
+            gradients = torch.autograd.grad(loss := self.loss(inputs, labels), parameters)
+            return [loss.detach(), *map(_laid_out_like, parameters, gradients)]
+
+        return Replayed(of_batch)
 
     def optimizer(self, parameters: list[nn.Parameter]) -> Optimizer:
         return OPTIMIZERS[self.settings.optimizer](parameters, self.settings)
@@ -144,6 +158,12 @@ class Learner:
         state = tensors_of(self.model)
         for name, array in arrays.items():
             state[name].copy_(torch.tensor(array), non_blocking=True)
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """A fused optimiser pairs their values by their places in memory."""
+    is_alike = gradient.stride() == parameter.stride()
+    return gradient if is_alike else torch.empty_like(parameter).copy_(gradient)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

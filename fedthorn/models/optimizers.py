@@ -26,30 +26,33 @@ class Sgd:
 
     def __init__(self, parameters: list[nn.Parameter], settings: TrainingSettings) -> None:
         self.param_groups: list[dict[str, Any]] = [{"params": parameters}]  # for the scaler
-        self._momenta = {parameter: torch.zeros_like(parameter) for parameter in parameters}
-        self._settings = settings
-        self._fused = all(parameter.dtype.itemsize >= 4 for parameter in parameters)
+        self._momenta = [(parameter, torch.zeros_like(parameter)) for parameter in parameters]
+        kinds = {(parameter.device, parameter.dtype) for parameter in parameters}
+        self._is_fused = all(dtype.itemsize >= 4 for _, dtype in kinds)
+        self._is_one_kernel = self._is_fused and len(kinds) == 1
+        self._options: dict[str, Any] = {
+            "lr": settings.learning_rate,
+            "momentum": settings.momentum,
+            "weight_decay": settings.weight_decay,
+            "dampening": 0,
+            "nesterov": False,
+            "maximize": False,
+        }
 
     def zero_grad(self) -> None:
-        for parameter in self._momenta:
+        for parameter, _ in self._momenta:
             parameter.grad = None
 
-    @torch.no_grad()
     def step(self) -> None:
-        gradients = {p: p.grad for p in self._momenta if p.grad is not None}
-        sgd(
-            list(gradients),
-            list(gradients.values()),
-            [self._momenta[parameter] for parameter in gradients if self._settings.momentum],
-            fused=self._fused,
-            foreach=not self._fused,
-            lr=self._settings.learning_rate,
-            momentum=self._settings.momentum,
-            weight_decay=self._settings.weight_decay,
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
+        if not (used := [(p, p.grad, m) for p, m in self._momenta if p.grad is not None]):
+            return
+        parameters, gradients, momenta = map(list[Any], zip(*used, strict=True))
+        lists = parameters, gradients, momenta if self._options["momentum"] else []
+        with torch.no_grad():
+            if self._is_one_kernel:  # `sgd` takes longer to group small tensors than to step them
+                torch._fused_sgd_(*lists, **self._options, is_first_step=False)
+            else:
+                sgd(*lists, fused=self._is_fused, foreach=not self._is_fused, **self._options)
 
 
 class AdamW(torch.optim.AdamW):

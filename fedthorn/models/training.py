@@ -16,10 +16,10 @@ from fedthorn.models.randomness import seed_rng
 
 @dataclass(frozen=True)
 class Hooks:
-    """Callbacks for each training step."""
+    """Callbacks for each training step. Without a `loss`, the learner's own is minimised."""
 
-    loss: Callable[[nn.Module, Tensor], Tensor] = lambda model, loss: loss
-    after_step: Callable[[nn.Module], None] = lambda model: None
+    loss: Callable[[nn.Module, Tensor], Tensor] | None = None
+    after_step: Callable[[nn.Module], None] | None = None
 
 
 def train_steps(
@@ -38,21 +38,28 @@ def train_steps(
     half = half_precision(device) if learner.settings.precision == "mixed" else None
     seed_rng(device, seed)
     model.train()
-    optimizer = learner.optimizer(list(learner.trainable.values()))
+    optimizer = learner.optimizer(parameters := list(learner.trainable.values()))
     scaler = torch.GradScaler(device.type, enabled=half == torch.float16)
     source = _resident(learner, data, keep_as) or (data.inputs, data.labels)
     total = torch.zeros((), device=device)
+    replays = learner.is_replayable and device.type == "cpu" and not (half or hooks.loss)
     for rows in _batches(len(data), learner.settings.batch_size, steps, seed):
         inputs, labels = (rows_on(device, part, rows) for part in source)
-        optimizer.zero_grad()
-        with torch.autocast(device.type, half, enabled=half is not None):
-            loss = learner.loss(inputs, labels)
-        scaler.scale(hooks.loss(model, loss)).backward()
+        if replays:
+            loss, *gradients = learner.loss_and_gradients(inputs, labels)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+        else:
+            optimizer.zero_grad()
+            with torch.autocast(device.type, half, enabled=half is not None):
+                loss = learner.loss(inputs, labels)
+            scaler.scale(hooks.loss(model, loss) if hooks.loss else loss).backward()
         scaler.step(cast(torch.optim.Optimizer, optimizer))
         scaler.update()
-        with torch.no_grad():
-            hooks.after_step(model)
-            total += loss
+        if hooks.after_step:
+            with torch.no_grad():
+                hooks.after_step(model)
+        total += loss.detach()
     model.zero_grad()
     return float(total) / steps
 

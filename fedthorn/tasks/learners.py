@@ -3,6 +3,7 @@
 from functools import lru_cache, partial
 
 from fedthorn.config.schema import Config
+from fedthorn.config.specs import Spec, is_plugin
 from fedthorn.data.examples import Shape
 from fedthorn.errors import InputError
 from fedthorn.models import weights
@@ -28,6 +29,9 @@ def new_learner(config: Config, shape: Shape, classes: int) -> Learner:
         changed = weights.start_from(learner.model, path, config.model, unsent | learner.added)
         learner.from_init = [name for name in changed if name in unsent]
     learner.settings = TrainingSettings(*(getattr(config, key) for key in TrainingSettings._fields))
+    # A plugin may put hooks on the module or swap its tensors, which a replay would not notice.
+    specs = config.attack, config.trigger
+    learner.is_replayable &= not any(is_plugin(Spec.parse(spec).name) for spec in specs)
     learner.rebuild = partial(new_learner, config, shape, classes)
     learner.initial, learner.resident = learner.arrays(), {}
     return learner

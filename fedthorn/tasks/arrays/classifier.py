@@ -53,7 +53,7 @@ class ArrayClassifier(Learner):
         shape, size = schema.encoded_shape, math.prod(schema.shape)
         self.prediction_batch = max(2, min(1024, 250_000 // size))
         self._restores = schema if name not in (*HIDDEN, "array-net") else None
-        self.is_thread_safe = not self._restores
+        self.is_thread_safe = self.is_replayable = not self._restores
         if self._restores:
             self.model = checked_module(name, schema.shape, outputs)
         elif name == "array-net" and len(shape) == 2:

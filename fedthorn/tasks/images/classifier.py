@@ -40,7 +40,7 @@ class ImageClassifier(Learner):
         try:
             if name in NETWORKS:
                 self.model = NETWORKS[name](shape, classes).to(memory_format=torch.channels_last)
-                self.is_thread_safe = True
+                self.is_thread_safe, self.is_replayable = True, name == "small-cnn"
             elif (outputs := self._find_feed(self._build(config, classes), images)) != (2, classes):
                 raise InputError(
                     f"The model '{name}' gives {outputs[1:]} outputs for {classes} classes. "

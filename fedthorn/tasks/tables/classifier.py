@@ -102,6 +102,7 @@ class TableClassifier(Learner):
         one_hot = _OneHot(schema)
         inputs = _Binned(one_hot, schema) if name == "binned-mlp" else one_hot
         self.prediction_batch = max(16, min(4096, 4_000_000 // inputs.width))
+        self.is_replayable = name in HIDDEN
         if name in HIDDEN:
             sizes = one_hot.columns, inputs.width
             self.model = model = Perceptron(inputs, *sizes, HIDDEN[name], classes, dropout)

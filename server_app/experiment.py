@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,6 +27,7 @@ from fedthorn.models.evaluation import UNMEASURED, Evaluator
 from fedthorn.runs.checkpoints import Checkpoint
 from fedthorn.runs.folder import SAVED_MODEL, RunFolder
 from fedthorn.runs.formats import Record
+from fedthorn.runs.history import Span
 from fedthorn.runs.opinions import has_trusted_reference
 from fedthorn.runs.site_figures import SITES
 from fedthorn.runs.writer import RunWriter
@@ -54,15 +57,42 @@ def run_experiment(make_clients: MakeClients, folder: RunFolder) -> None:
     """Take a prepared folder from its last checkpoint to its last round, and record how it ends."""
     with folder.training():
         experiment = _Experiment(make_clients, folder)
-        experiment.run(encode(experiment.learner.initial), experiment.config.rounds)
+        with closing(experiment.recorder):  # a round that fails must not cost the one before it
+            experiment.run(encode(experiment.learner.initial), experiment.config.rounds)
 
 
 class _Recorder(Recorder):
-    """Adds what only our own runs have: the clients' memory, and a model that may be frozen."""
+    """Adds what only our own runs have: the clients' memory, and a model that may be frozen.
+
+    A simulation's round is written while the next one's clients train. Sites get a model only once
+    it is on disk, since a resumed server could not repeat their round.
+    """
 
     def __init__(self, strategy: ScheduledStrategy, writer: RunWriter) -> None:
         super().__init__(strategy)
         self.writer, self.clients, self.learner = writer, strategy.clients, strategy.learner
+        self._last_round, self._thread = strategy.config.rounds, ThreadPoolExecutor(1)
+        self._written: Future[None] | None = None
+
+    def write(
+        self, record: Record, checkpoint: Checkpoint, model: Model, span: Span | None
+    ) -> None:
+        if self.writer.facts["deployed"] or checkpoint.round == self._last_round:
+            super().write(record, checkpoint, model, span)
+        else:
+            # The arrays are the learner's own, and it may be loaded again meanwhile.
+            model = {k: v if k in self.writer.frozen else v.copy() for k, v in model.items()}
+            self._written = self._thread.submit(super().write, record, checkpoint, model, span)
+
+    def await_written(self) -> None:
+        """Nothing else may use the writer before this. It raises whatever the writing did."""
+        if written := self._written:
+            self._written = None
+            written.result()
+
+    def close(self) -> None:
+        with self._thread:
+            self.await_written()
 
     def checkpoint(self, number: int, parts: dict[str, Model]) -> Checkpoint:
         attack = {MEMORY: self.clients.attack_memory} if self.clients.attack_memory else {}
@@ -75,6 +105,7 @@ class _Recorder(Recorder):
 
 class _Experiment(Loop, Callback):
     strategy: ScheduledStrategy
+    recorder: _Recorder
 
     def __init__(self, make_clients: MakeClients, folder: RunFolder) -> None:
         self.folder = folder
@@ -124,7 +155,9 @@ class _Experiment(Loop, Callback):
         return self.strategy.train_messages(number, arrays)
 
     def exchange(self, messages: Iterable[Message]) -> list[Message]:
-        return self.clients.exchange(list(messages))
+        replies = self.clients.exchange(list(messages))
+        self.recorder.await_written()
+        return replies
 
     def measure(self, number: int, arrays: ArrayRecord, metrics: MetricRecord | None) -> Record:
         del self.strategy.reports[:-1]  # the records have them

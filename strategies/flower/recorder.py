@@ -60,10 +60,18 @@ class Recorder(Callback):
         # Otherwise a wrapper around us may add noise, which the state and the history lack.
         if self.writer.facts.get("resumable", True):
             parts |= self.strategy.snapshot()
-            if span:  # before the round counts, since resuming drops the history of later ones
-                span = replace(span, first=number, last=number)
-                self.writer.clients_history.add(span, self._history_bytes)
-        self.writer.add(record, self.checkpoint(number, parts), self.whole_model(model))
+        else:
+            span = None
+        self.write(record, self.checkpoint(number, parts), self.whole_model(model), span)
+
+    def write(
+        self, record: Record, checkpoint: Checkpoint, model: Model, span: Span | None
+    ) -> None:
+        """All that goes to the disk for a round. It reads nothing of the strategy."""
+        if span:  # before the round counts, since resuming drops the history of later ones
+            span = replace(span, first=checkpoint.round, last=checkpoint.round)
+            self.writer.clients_history.add(span, self._history_bytes)
+        self.writer.add(record, checkpoint, model)
 
     def checkpoint(self, number: int, parts: dict[str, Model]) -> Checkpoint:
         """The model and the strategy's state, with whatever else the loop needs to resume."""

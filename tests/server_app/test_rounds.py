@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import time
 import tracemalloc
 
 import numpy as np
@@ -12,6 +14,7 @@ from flwr.app import Error, Message, MetricRecord, RecordDict
 from fedthorn import InputError
 from fedthorn.errors import RunError
 from fedthorn.reporting.report import write_report
+from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.resuming import check_usable
 from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.strategies.defenses import DEFENSES
@@ -62,6 +65,21 @@ def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path, protection):
     parts = run_here(tmp_path / "parts", rounds=4, **settings)
     assert model_bytes(parts) == model_bytes(whole)
     assert [r["clients"] for r in parts.records()] == [r["clients"] for r in whole.records()]
+
+
+def test_a_round_that_fails_spares_the_one_that_a_slow_disk_is_still_writing(tmp_path, monkeypatch):
+    def fail_third(client, number, answer):
+        if number == 3:
+            raise RunError("The engine is gone.")
+        return answer
+
+    whole = run_here(tmp_path / "whole", rounds=2, device="cpu", **SMALL)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: time.sleep(0.02))
+    with pytest.raises(RunError, match="engine is gone"):
+        run_here(tmp_path / "cut", fail_third, rounds=4, device="cpu", **SMALL)
+    cut = RunFolder(tmp_path / "cut")
+    assert (cut.summary()["status"], cut.summary()["rounds"]) == ("failed", 2)
+    assert model_bytes(cut) == model_bytes(whole)
 
 
 def test_resume_refuses_other_settings(tmp_path):

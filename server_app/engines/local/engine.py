@@ -26,6 +26,10 @@ _VARIABLES = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     # Otherwise a server's idle threads spin on the cores that its workers need.
     "OMP_WAIT_POLICY": "PASSIVE",
+    # Otherwise glibc hands a step's tensors back to the system, and the next step faults them in.
+    # These are the limits that it reaches by itself once a larger block has been freed.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 
 

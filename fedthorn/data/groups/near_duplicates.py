@@ -4,13 +4,14 @@ Each finder gives links: for every row, the number of a row that it goes with, o
 """
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedthorn.data.examples import Embeddings, Rows
+from fedthorn.strategies.numerics.threads import in_order
 
 # Whether each row and its partner, in a cluster with so many others, are too alike for chance.
 Judge = Callable[[Rows, Rows, Rows], NDArray[np.bool_]]
@@ -21,7 +22,7 @@ FALSE_LINKS = 0.01
 GAP, PLAIN_GAP = 0.85, 0.5
 _NEAREST, _MOST_DIMENSIONS = 128, 16
 _DISTANCES, _SMALLEST_LEAF, _TRIAL_LEAVES, _MOST_TREES = 1 << 23, 256, 64, 8
-_SAMPLE = 50_000
+_SAMPLE, _CACHED_VALUES = 50_000, 1 << 15
 
 
 def joined(*links: Rows) -> Rows:
@@ -89,11 +90,11 @@ def near_copies(points: Embeddings, largest: Rows, judge: Judge | None) -> Rows:
 
     def linked(leaves: list[Rows]) -> Rows:
         links = np.tile(np.arange(count), (3, 1))
-        for leaf in leaves:
-            rows, *clusters = _clusters(points, leaf, largest[leaf])
-            for own, partners, others in zip(links, *clusters, strict=True):
-                kept = judge(rows, partners, others) if judge else slice(None)
-                own[rows[kept]] = partners[kept]
+        of_leaves = in_order(partial(_clusters, points, largest), leaves, 8 * len(leaves[0]) ** 2)
+        rows, *clusters = map(np.hstack, zip(*of_leaves, strict=True))
+        for own, partners, others in zip(links, *clusters, strict=True):
+            kept = judge(rows, partners, others) if judge else slice(None)
+            own[rows[kept]] = partners[kept]
         return joined(*links)
 
     for tree in range(_MOST_TREES if count > 8 else 0):
@@ -117,7 +118,7 @@ def _leaves(points: Embeddings, rows: Rows, size: int, rng: np.random.Generator)
         yield from _leaves(points, half, size, rng)
 
 
-def _clusters(points: Embeddings, leaf: Rows, largest: Rows) -> tuple[Rows, Rows, Rows]:
+def _clusters(points: Embeddings, largest: Rows, leaf: Rows) -> tuple[Rows, Rows, Rows]:
     """The rows that are in a cluster, the first other row of each one's, and how many others.
 
     The last two are given for a row's narrowest, clearest and widest cluster. Plain gaps go first.
@@ -125,22 +126,19 @@ def _clusters(points: Embeddings, leaf: Rows, largest: Rows) -> tuple[Rows, Rows
     Among independent points in d dimensions, the m-th neighbour is r times as far as the next, or
     nearer, with the probability r^(m d). Benjamini and Hochberg's rule says which is too rare.
     """
-    centred = points[leaf] - points[leaf].mean(axis=0, dtype=np.float64)
-    norms = np.square(centred).sum(axis=1)
-    squares = centred @ (-2 * centred.T)
-    squares += norms
-    squares += norms[:, None]
-    np.fill_diagonal(squares, np.inf)
-    squares.clip(min=1e-10 * norms.mean() + 1e-30, out=squares)
-    kept = min(_NEAREST, len(leaf) - 1)
-    nearest = np.sort(np.partition(squares, kept)[:, :kept])
-    logs, others = np.log(nearest) / 2, np.arange(1, nearest.shape[1])
-    doubling = max(float(np.median(logs[:, -1] - logs[:, len(others) // 2])), 1e-9)
+    squares, nearest = _squared_distances(points[leaf])
+    others = np.arange(1, nearest.shape[1])
+    middle, last = np.log(nearest[:, [len(others) // 2, -1]]).T / 2
+    doubling = max(float(np.median(last - middle)), 1e-9)
     dimensions = min(np.log(2) / doubling, points.shape[1], _MOST_DIMENSIONS)
-    gaps = -np.diff(logs)
-    chances = others * dimensions * gaps + np.log(2 * others**2)
-    chances[(gaps > np.log(GAP)) | (others >= largest[:, None])] = 0
     limits = np.log(FALSE_LINKS * np.arange(1, len(leaf) + 1) / len(points))
+    # Few rows have a gap that could pass the laxest limit, and only those are worked out.
+    needed = np.minimum((limits[-1] - np.log(2 * others**2)) / (others * dimensions), np.log(GAP))
+    some = np.flatnonzero((nearest[:, :-1] <= 1.001 * np.exp(2 * needed) * nearest[:, 1:]).any(1))
+    gaps = -np.diff(np.log(nearest[some]) / 2)
+    chances = others * dimensions * gaps + np.log(2 * others**2)
+    chances[(gaps > np.log(GAP)) | (others >= largest[leaf[some], None])] = 0
+    limits = limits[: len(some)]
     is_rare = chances <= limits[np.sort(chances.min(axis=1)) <= limits].max(initial=-np.inf)
     rows = np.flatnonzero(is_rare.any(axis=1))
     is_plain = is_rare[rows] & (gaps[rows] < np.log(PLAIN_GAP))
@@ -148,8 +146,24 @@ def _clusters(points: Embeddings, leaf: Rows, largest: Rows) -> tuple[Rows, Rows
     clearest = (chances[rows] * counted).argmin(axis=1)
     widest = np.maximum(clearest, (is_plain * (others - 1)).max(axis=1))
     ends = np.stack([counted.argmax(axis=1), clearest, widest])
+    rows = some[rows]
     partners = (squares[rows] <= nearest[rows, ends][..., None]).argmax(axis=-1)
     return leaf[rows], leaf[partners], ends + 1
+
+
+def _squared_distances(points: Embeddings) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Between all rows, and from each to its nearest, in order and above rounding's noise."""
+    centred = points - points.mean(axis=0, dtype=np.float64)
+    norms = np.square(centred).sum(axis=1)
+    squares, kept = centred @ (-2 * centred.T), min(_NEAREST, len(points) - 1)
+    np.fill_diagonal(squares, np.inf)
+    nearest, step = np.empty((len(points), kept)), _CACHED_VALUES // len(points)
+    for rows in (slice(start, start + step) for start in range(0, len(points), step)):
+        squares[rows] += norms
+        squares[rows] += norms[rows, None]
+        nearest[rows] = np.partition(squares[rows], kept)[:, :kept]
+    nearest.sort()
+    return squares, nearest.clip(min=1e-10 * norms.mean() + 1e-30, out=nearest)
 
 
 def steady_columns(inputs: Embeddings, labels: NDArray[np.int64]) -> Rows:

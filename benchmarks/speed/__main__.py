@@ -27,7 +27,7 @@ def main() -> None:
         "rivals": lambda: rivals.measure(options.only),
         "sorting": sorting.measure,
         "release": release.measure,
-        "round": lambda: reference.round_time(options.data_dir),
+        "round": lambda: reference.round_time(options.data_dir, options.only),
         "colluding": lambda: reference.colluding(options.data_dir),
         "reference": lambda: reference.whole_command(options.data_dir),
         "clients": lambda: memory.measure(options.ways, options.rounds),
@@ -39,11 +39,13 @@ def main() -> None:
     }
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=aggregation.CASES, default=aggregation.CASES)
-    parser.add_argument("--only", default="", help="Of rivals or entrances, the rows to time")
+    parser.add_argument("--only", default="", help="Of rivals, round or entrances, what to time")
     parser.add_argument("--keep-in", type=Path, help="A new folder for the entrances' files")
     parser.add_argument("--ways", nargs="+", choices=memory.WAYS, default=memory.WAYS)
     parser.add_argument("--rounds", type=int, default=memory.ROUNDS, help="Of the part clients")
-    parser.add_argument("--data-dir", type=Path, help="Fashion-MNIST's IDX files, if you have them")
+    parser.add_argument(
+        "--data-dir", type=Path, help="With Fashion-MNIST's IDX files and adult.csv"
+    )
     parser.add_argument("--other-checkout", type=Path, help="Another version, to time beside this")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

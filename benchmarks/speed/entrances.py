@@ -14,6 +14,7 @@ from typing import NamedTuple
 from benchmarks.speed import entrances_python
 from benchmarks.speed.entrances_inputs import write_images, write_table
 from benchmarks.speed.measuring import print_table
+from benchmarks.tasks import inputs
 from benchmarks.tasks.cost import Cost, cost, use_one_core
 from fedthorn.launch.processes import free_port, supervised
 
@@ -31,6 +32,9 @@ class Command(NamedTuple):
 
 _BRIEF = "rounds=1 local-epochs=1 seed=4"
 _SMALL = "clients=6 samples-per-client=32 local-epochs=1"
+_NUMBER = "label-column=days target=number drop-columns=complications"
+_LABELS = "label-column=complications target=labels drop-columns=days"
+_RARE = "label-column=outcome"
 _FEW = "--classifiers logistic-regression,xgboost"
 COMMANDS = [
     Command("--help"),
@@ -41,17 +45,32 @@ COMMANDS = [
     Command(f"run dataset=wide.csv {_BRIEF}", 100, "columns", "wide"),
     Command(f"run dataset=kinds.csv {_BRIEF}", 3, "classes", "kinds"),
     Command(f"run dataset=photos {_BRIEF}", 1000, "images", "seen"),
+    Command(f"run dataset=tall.csv second-opinion=off {_BRIEF}", 20_000, "rows, unchecked", "bare"),
+    Command(f"run dataset=tall.csv site-baselines=true {_BRIEF}", 20_000, "rows, baselines", "own"),
+    Command(f"run dataset=stays.csv {_NUMBER} {_BRIEF}", 20_000, "rows, a number", "number"),
+    Command(f"run dataset=stays.csv {_LABELS} {_BRIEF}", 20_000, "rows, labels", "labels"),
+    Command(f"run dataset=payments.csv {_RARE} {_BRIEF}", 20_000, "rows, a rare class", "rare"),
+    Command(f"run dataset=strips.npz {_BRIEF}", 1600, "signals", "signals"),
     Command("run --resume --out long", 4, "finished rounds"),
     Command("rollback long --without 0 --to {last}", 4, "rounds", "rolled-back"),
     Command(f"compare rounds=2 seed={{seeds}} {_SMALL}", 4, "runs", "compared"),
     Command(f"compare rounds=2 seed={{seeds}} {_SMALL} --out compared", 4, "finished runs"),
     Command(f"gauntlet dataset=few.csv rounds={{n}} seed=4 {_SMALL}", 1, "round", "gauntlet"),
+    Command(f"gauntlet dataset=few.csv draws={{n}} rounds=2 seed=4 {_SMALL}", 1, "draw", "draws"),
     Command("report recorded", 40, "rounds of 100 clients"),
     Command("report compared", 4, "runs"),
     Command("report gauntlet", 1, "round of a gauntlet"),
     Command("predict tall tall.csv", 20_000, "rows", "rows.csv"),
+    Command("predict tall tall.csv --unchecked", 20_000, "rows, unchecked", "unchecked.csv"),
+    Command("predict number stays.csv", 20_000, "rows, a number", "number.csv"),
+    Command("predict labels stays.csv", 20_000, "rows, labels", "labels.csv"),
+    Command("predict rare payments.csv", 20_000, "rows, a rare class", "rare.csv"),
+    Command("predict signals strips.npz", 1600, "signals", "signals.csv"),
     Command("predict seen photos", 1000, "images", "images.csv"),
     Command("export wide", 100, "columns", "exported"),
+    Command("export number", 20_000, "rows, a number", "exported-number"),
+    Command("audit number --strict", 20_000, "rows, a number, strict", "audited-number"),
+    Command("audit signals --strict", 1600, "signals, strict", "audited-signals"),
     Command("audit kinds", 3, "classes", "audited"),
     Command("audit wide", 100, "columns", "audited-wide"),
     Command("audit long", 4, "rounds on digits", "audited-long"),
@@ -71,6 +90,9 @@ INPUTS: dict[str, Callable[[Path, int], object]] = {
     "wide.csv": lambda path, times: write_table(path, 2000, columns=100 * times),
     "kinds.csv": lambda path, times: write_table(path, 3000, classes=3 * times),
     "few.csv": lambda path, times: write_table(path, 600),
+    "stays.csv": lambda path, times: inputs.stays(Path(), 20_000 * times).rename(path),
+    "payments.csv": lambda path, times: inputs.payments(Path(), 20_000 * times).rename(path),
+    "strips.npz": lambda path, times: inputs.strips(Path(), 1600 * times).rename(path),
     "photos": lambda path, times: write_images(path, 1000 * times),
     "recorded": lambda path, times: entrances_python.recorded(path, 40 * times, clients=100),
     "federation": lambda path, times: _cost(_FEDERATION, times),

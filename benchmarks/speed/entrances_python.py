@@ -93,7 +93,7 @@ def _on_a_run(name: str, examples: int, out: Path) -> Work:
     return partial(getattr(fedthorn, name), out / "run", module, *clean, out=out / "new", **forced)
 
 
-def _predict(images: int, out: Path) -> Work:
+def _predict(images: int, out: Path, *, unchecked: bool = False) -> Work:
     import numpy as np
 
     from benchmarks.tasks.cost import cost
@@ -101,7 +101,13 @@ def _predict(images: int, out: Path) -> Work:
     cost("-m", "fedthorn", "run", "rounds=1", "local-epochs=1", "--out", out)
     pixels = np.random.default_rng(4).integers(0, 256, (images, 8, 8), np.uint8)
     load_model = fedthorn.load_model
-    return lambda: load_model(out).predict(pixels)
+    return lambda: load_model(out, unchecked=unchecked).predict(pixels)
+
+
+def _second_opinion(examples: int, out: Path) -> Work:
+    module, (inputs, labels) = _network()[0], rows_of(examples, 12, 3)
+    make = fedthorn.SecondOpinion
+    return lambda: make(inputs, labels).check(module).predict(inputs)
 
 
 def _strategy(make: Callable[[Any], Any]) -> Call:
@@ -122,6 +128,8 @@ CALLS = {
     "Thorn, out=": Call(_recording, 20, "rounds of 50 clients"),
     "Thorn, out=, in a wrapper": Call(partial(_recording, wrapped=True), 20, "such rounds"),
     "load_model, predict": Call(_predict, 10_000, "images"),
+    "load_model, unchecked": Call(partial(_predict, unchecked=True), 10_000, "images"),
+    "SecondOpinion, check, predict": Call(_second_opinion, 500, "examples"),
     "audit_model": Call(partial(_on_a_run, "audit_model"), 200, "examples"),
     "repair_model": Call(partial(_on_a_run, "repair_model"), 200, "examples"),
     "check_defense": Call(lambda *_: partial(fedthorn.check_defense, "thorn")),

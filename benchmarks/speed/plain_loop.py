@@ -3,7 +3,6 @@
 import multiprocessing
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,10 @@ Starmap = Callable[[Callable[..., Trained], Iterable[Any]], Iterable[Trained]]
 Schedule = Sequence[Sequence[int]]
 
 
-def round_times(folder: str, schedule: Schedule) -> dict[str, list[float]]:
-    """For both ways of using every core. `schedule` has each round's clients."""
+def round_times(folder: str, schedule: Schedule) -> list[float]:
+    """With a process for each core. `schedule` has each round's clients."""
     with multiprocessing.get_context("spawn").Pool(cores(), torch.set_num_threads, (1,)) as pool:
-        in_processes = _rounds(folder, schedule, partial(pool.starmap, chunksize=1))
-    return {"a process": in_processes, "a thread": _rounds(folder, schedule, starmap)}
+        return _rounds(folder, schedule, partial(pool.starmap, chunksize=1))
 
 
 def _train(folder: str, client: int, model: Model) -> Trained:
@@ -33,7 +31,7 @@ def _train(folder: str, client: int, model: Model) -> Trained:
 
 
 def _rounds(folder: str, schedule: Schedule, run_all: Starmap) -> list[float]:
-    model = _arrays(plain_training.model().state_dict())
+    model = _arrays(plain_training.model(folder).state_dict())
 
     def one_round(clients: Sequence[int]) -> None:
         trained, counts = zip(*run_all(_train, [(folder, c, model) for c in clients]), strict=True)

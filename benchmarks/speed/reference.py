@@ -1,5 +1,6 @@
-"""The reference setting: a round, a round under attack, and the whole command."""
+"""A round beside a plain loop, and in the reference setting also attacks and the whole command."""
 
+import json
 import re
 import subprocess
 import time
@@ -21,7 +22,7 @@ from fedthorn.launch.processes import free_port, program, supervised
 from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.numerics.sampling import sampled
 
-ROUNDS, WARM_UP, REPEATS = 12, 2, 3
+ROUNDS, WARM_UP, REPEATS = 12, 2, 2
 COLLUDING = ("mimic", "fence", "alie", "ipm", "min-max", "fang", "3dfed")
 
 
@@ -34,38 +35,43 @@ class Run(NamedTuple):
     accuracy: float
 
 
-def round_time(data_dir: Path | None) -> None:
-    """The ways take turns, so that noise hits them alike."""
+def round_time(data_dir: Path | None, only: str) -> None:
+    adult = [f"dataset={(data_dir or Path('data')) / 'adult.csv'}", "label-column=income"]
+    cases = {
+        "The reference setting": [*_reference(data_dir), f"rounds={ROUNDS}"],
+        "Digits": ["rounds=20"],
+        "Adult": [*adult, "rounds=20"],
+        "Breast cancer": ["dataset=breast-cancer", "rounds=60"],
+    }
+    print_table(
+        ["A round", "Plain PyTorch, ms", "fedthorn with `thorn`, ms", "Ratio in each repeat"],
+        ([name, *_beside_plain(own)] for name, own in cases.items() if re.search(only, name)),
+    )
+
+
+def _beside_plain(settings: list[str]) -> list[str]:
+    """The two take turns, so that noise hits them alike."""
     from benchmarks.speed.plain_loop import round_times
 
-    times: dict[str, list[float]] = {}
+    plain, ours = [], []
     for _ in range(REPEATS):
-        run = _ours(data_dir, f"rounds={ROUNDS}")
+        run = _ours(*settings, "second-opinion=off")  # which follows the last round
         config = run.config
         count = config.sampled_of(config.clients)
         schedule = [
-            sampled(range(config.clients), count, config.seed, n + 1) for n in range(ROUNDS)
+            sampled(range(config.clients), count, config.seed, n + 1) for n in range(config.rounds)
         ]
         with _examples(config) as folder:
-            plain = round_times(folder, schedule)
-        ways = {f"Plain PyTorch, {way} for each core": own for way, own in plain.items()}
-        for way, rounds in {**ways, "fedthorn with `thorn`": run.rounds}.items():
-            times.setdefault(way, []).append(fmean(rounds[WARM_UP:]))
-    *plain_times, _ = times.values()
-    best = np.min(plain_times, axis=0)
-    print_table(
-        ["A round", "Seconds", "Ratio in each repeat"],
-        (
-            [way, f"{median(own):.2f}", ", ".join(f"{ratio:.2f}" for ratio in own / best)]
-            for way, own in times.items()
-        ),
-    )
+            plain.append(fmean(round_times(folder, schedule)[WARM_UP:]))
+        ours.append(fmean(run.rounds[WARM_UP:]))
+    ratios = ", ".join(f"{ratio:.2f}" for ratio in np.divide(ours, plain))
+    return [*(f"{1000 * median(own):,.0f}" for own in (plain, ours)), ratios]
 
 
 def colluding(data_dir: Path | None) -> None:
     """`cba` runs before and after, so that a drift in the machine's speed shows."""
     attacks = ["cba", *COLLUDING, "cba"]
-    runs = [_ours(data_dir, f"rounds={ROUNDS}", f"attack={attack}") for attack in attacks]
+    runs = [_ours(*_reference(data_dir), f"rounds={ROUNDS}", f"attack={a}") for a in attacks]
     times = [fmean(run.rounds[WARM_UP:]) for run in runs]
     usual = (times[0] + times[-1]) / 2
     print_table(
@@ -78,25 +84,25 @@ def colluding(data_dir: Path | None) -> None:
 
 
 def whole_command(data_dir: Path | None) -> None:
-    run = _ours(data_dir)
+    run = _ours(*_reference(data_dir))
     with _examples(run.config) as folder:
-        rows = {
-            "Flower with FedAvg, and its default of two cores for a client": _stock(run, folder),
-            "The same with one core for a client": _stock(
-                run, folder, "client-resources-num-cpus=1"
-            ),
-        }
-    best = min(seconds for seconds, _ in rows.values())
-    rows["`fedthorn run` with `thorn`"] = run.seconds, run.accuracy
+        stock = _stock(run, folder, "client-resources-num-cpus=1")
+    rows = {
+        "Flower with FedAvg, and one core for a client": stock,
+        "`fedthorn run` with its defaults": (run.seconds, run.accuracy),
+    }
     print_table(
         ["From the command to its end", "Seconds", "Ratio", "Accuracy"],
-        ([way, f"{s:.0f}", f"{s / best:.2f}", f"{a:.3f}"] for way, (s, a) in rows.items()),
+        ([way, f"{s:.0f}", f"{s / stock[0]:.2f}", f"{a:.3f}"] for way, (s, a) in rows.items()),
     )
 
 
-def _ours(data_dir: Path | None, *settings: str) -> Run:
-    data = [f"data-dir={data_dir}"] if data_dir else []
-    command = [*FEDTHORN, "run", str(ROOT / "examples/reference.toml"), *data, "seed=3", *settings]
+def _reference(data_dir: Path | None) -> list[str]:
+    return [str(ROOT / "examples/reference.toml"), *([f"data-dir={data_dir}"] if data_dir else [])]
+
+
+def _ours(*settings: str) -> Run:
+    command = [*FEDTHORN, "run", *settings, "seed=3"]
     with TemporaryDirectory() as out:
         ends, log, size = [time.monotonic()], Path(out, "rounds.jsonl"), 0
         with subprocess.Popen([*command, "--out", out], stdout=subprocess.DEVNULL) as process:
@@ -114,13 +120,27 @@ def _ours(data_dir: Path | None, *settings: str) -> Run:
 @contextmanager
 def _examples(config: Config) -> Iterator[str]:
     """A folder with each client's examples and the test set, which the peers get ready-made."""
+    import torch
+
     from fedthorn.tasks.federated_data import prepare
+    from fedthorn.tasks.learners import make_learner
 
     data = prepare(config)
+    encode = getattr(make_learner(config, data).model, "one_hot", torch.nn.Identity())
     parts = {**{client: data.share(client) for client in range(config.clients)}, "test": data.test}
     with TemporaryDirectory() as folder:
         for name, part in parts.items():
-            np.savez(Path(folder, f"{name}.npz"), inputs=part.inputs, labels=part.labels)
+            inputs = encode(torch.tensor(part.inputs)).numpy()
+            np.savez(Path(folder, f"{name}.npz"), inputs=inputs, labels=part.labels)
+        sgd = {"lr": config.learning_rate, "momentum": config.momentum}
+        settings = {
+            "shape": inputs.shape[1:],
+            "classes": len(data.classes),
+            "epochs": config.local_epochs,
+            "batch": config.batch_size,
+            "sgd": sgd | {"weight_decay": config.weight_decay},
+        }
+        Path(folder, "settings.json").write_text(json.dumps(settings))
         yield folder
 
 

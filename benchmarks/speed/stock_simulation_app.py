@@ -28,5 +28,5 @@ def main(grid: Grid, context: Context) -> None:
         print(f"round ended with accuracy {accuracy}", flush=True)
 
     strategy = FedAvg(0.5, 0, settings["sampled"], min_available_nodes=settings["clients"])
-    initial = ArrayRecord(plain_training.model().state_dict())
+    initial = ArrayRecord(plain_training.model(settings["folder"]).state_dict())
     strategy.start(grid, initial, settings["rounds"], evaluate_fn=evaluate)

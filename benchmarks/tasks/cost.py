@@ -17,6 +17,7 @@ from benchmarks.speed.memory import family_megabytes
 from benchmarks.speed.whole_runs import ROOT
 
 _ADOPT_ORPHANS = 36
+_NOT_CLEAN = 3  # the exit status of a strict audit that has done its work
 
 
 class Cost(NamedTuple):
@@ -49,7 +50,7 @@ def cost(*arguments: object) -> Cost:
         with suppress(ChildProcessError):
             while os.wait():
                 pass
-    if process.returncode:
+    if process.returncode and not (process.returncode == _NOT_CLEAN and "--strict" in command):
         raise SystemExit(f"This failed: {' '.join(command)}")
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return Cost(sum(after[:2]) - sum(before[:2]), peak, time.perf_counter() - started)

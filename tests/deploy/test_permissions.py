@@ -87,6 +87,7 @@ def test_what_needs_no_permission():
     changed = {"model": "torchvision.models:resnet18", "split": "rows", "optimizer": "adamw"}
     changed |= {"precision": "mixed", "source-class": "all", "encoding": "cp1252"}
     changed |= {"target": "class", "class-weight": "balanced", "target-value": "on"}
+    changed |= {"array-layout": "raw"}
     changed |= {"partition": "iid", "attack": "cba", "trigger": "cross", "strategy": "fedprox"}
     told = Config().to_dict().items()
     texts = {k for k, v in told if isinstance(v, str)} - Config.keys_marked(Mark.PRIVATE)

@@ -20,6 +20,7 @@ def _table(name: str, label: str, **settings: object) -> dict[str, object]:
     return file | {"rounds": 15, **settings}
 
 
+_WITHOUT_TIMES = {"drop-columns": "pid,T"}
 # The rows of all sites together, and the settings.
 DATA = {
     "Digits": (1500, {"dataset": "digits", "rounds": 15, "local-epochs": 1}),
@@ -32,8 +33,13 @@ DATA = {
     "Letter": (6000, _table("letterrecognition", "lettr")),
     "DNA": (3000, _table("dna", "Class", **{"local-epochs": 1, "batch-size": 32})),
     "Satellite": (5000, _table("satellite", "classes")),
-    # Its draws are all skipped, since two of its columns differ only in case.
-    "Vehicle": (800, _table("vehicle", "Class")),
+    "Shuttle": (5000, _table("shuttle", "Class")),
+    "Diabetes": (800, _table("pimaindiansdiabetes", "diabetes")),
+    "Vowel": (8000, _table("vowel", "Class", partition="column(name=V1)")),
+    "Breast cancer": (
+        8000,
+        _table("breast-cancer-survival", "E", partition="column(name=region)", **_WITHOUT_TIMES),
+    ),
     "Heart": (8000, _table("heart", "disease", partition="column(name=hospital)")),
     "Fashion-MNIST": (
         4000,
@@ -106,7 +112,10 @@ TUNING = Series(
 IMAGES = Series("images", ("Fashion-MNIST",), {BACKDOOR: 2, HONEST: 2})
 # A changed rule needs new draws, and so a new name here.
 FINAL = Series(
-    "final-1",
-    ("Digits, two epochs", "Fashion-MNIST", *["Heart", "Adult", "Satellite", "Vehicle", "DNA"] * 2),
+    "final-2",
+    (
+        *("Digits, two epochs", "Fashion-MNIST", "Heart", "Adult", "Satellite", "DNA"),
+        *("Shuttle", "Diabetes", "Vowel", "Breast cancer"),
+    ),
     {BACKDOOR: 45, ACCURACY: 15, HONEST: 40},
 )

@@ -90,7 +90,9 @@ def agreements(updates: Updates) -> Vector:
 def _agrees(updates: Updates, row: int) -> bool:
     """Many steps bend an update away from those of few, but not so far as noise lies."""
     cosines = agreements(updates)
-    return bool(LARGE * cosines[row] > max(0, np.median(np.delete(cosines, row))))
+    # Late in a run the others agree no more than noise does, so their median is no bar.
+    by_chance = min(1, LARGE**2 / np.sqrt(updates.size * (len(updates) - 1)))
+    return bool(LARGE * cosines[row] > max(by_chance, np.median(np.delete(cosines, row))))
 
 
 def _fits_reference(updates: Updates, row: int, round: Round[Any]) -> bool:
@@ -107,5 +109,7 @@ def _how(client: str, round: Round[CapState]) -> str:
 
 
 def _with_counts(updates: Updates, counts: Vector) -> Updates:
+    if np.array_equal(counts, updates.counts):
+        return updates  # with the norms that it has measured
     counts.flags.writeable = False
     return replace(updates, counts=counts)

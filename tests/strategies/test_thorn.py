@@ -74,7 +74,7 @@ def flat(update):
     return np.concatenate([array.ravel() for array in update.values()])
 
 
-def signs_by_hand(updates, sizes):
+def signs_by_hand(updates, sizes, was_out):
     """The formulas of docs/reference/defenses.md, a client at a time."""
     n, spikes, lones, contraries = len(updates), [], [], []
 
@@ -95,7 +95,10 @@ def signs_by_hand(updates, sizes):
         pairs = [(update[f"{name}.weight"], update[f"{name}.bias"]) for update in updates]
         layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in pairs]
         lengths = np.linalg.norm(layers, axis=(1, 2)) / np.maximum(sizes, sizes**0.5)
-        lengths = np.minimum(lengths / np.median(lengths), np.where(sizes > 3, 1, np.inf))
+        lengths /= np.median(lengths)
+        for row in np.flatnonzero(lengths > 1):
+            if sizes[row] > 3 or was_out[row]:
+                lengths[row] = 1 if sizes[row] > 3 else max(1, lengths[row] / 3)
         units = [w / np.linalg.norm(w) for w in layers]
         shares = np.array([len(a.T) * (a**2).sum(axis=0) for a in units])
         spikes.append(np.log(lengths * (shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
@@ -115,11 +118,12 @@ def signs_by_hand(updates, sizes):
 
 def thorn_by_hand(rounds, counts):
     n, sizes, points, last = len(counts), counts / np.median(counts), 0, 0
+    few, weights = (1 + (8 / n) ** 4) ** 0.5, counts
     for updates in rounds:
-        signs, shortness = signs_by_hand(updates, sizes)
+        signs, shortness = signs_by_hand(updates, sizes, weights == 0)
         median = np.median(signs, axis=1, keepdims=True)
         low = np.median(np.sort(signs)[:, : (n + 1) // 2], axis=1, keepdims=True)
-        units = np.array([[0.35], [0.35], [0.05], [0.03], [0.12]])
+        units = np.array([[0.35 * few], [0.35], [0.05], [0.03 * few], [0.12]])
         widened = np.sqrt(units**2 + n / (n + 10) * (2 * (median - low)) ** 2)
         discount = np.minimum(1, np.minimum(sizes, 3 / sizes)) ** 0.5 * np.minimum(1, shortness)
         now = np.clip((signs - median) / widened, 0, 6) * discount
@@ -148,7 +152,7 @@ def test_matches_the_formulas(seed, clients):
         state = outcome.state
 
 
-@pytest.mark.parametrize("clients", [6, 10, 25])
+@pytest.mark.parametrize("clients", [8, 10, 25])
 @pytest.mark.parametrize(
     ("sign", "change", "attackers"),
     [
@@ -170,6 +174,26 @@ def test_each_sign_alone_leaves_out_its_kind_of_attacker_and_says_why(
     assert rejected(outcome) == attackers
     assert SIGNS[sign].finding in outcome.verdicts[0].reason
     assert not any(verdict.score for verdict in with_only(None).verdicts)
+
+
+def test_among_four_sites_one_may_have_an_input_to_itself():
+    assert rejected(step(spiky(honest(1, 4)), defense="thorn(lone=0)")) == []
+    assert rejected(step(spiky(honest(1, 12)), defense="thorn(lone=0)")) == ["0"]
+
+
+@pytest.mark.parametrize(("length", "turns_out"), [(6, 0), (30, 5)])
+def test_only_a_very_long_update_keeps_a_site_out_for_good(length, turns_out):
+    """A model that never learns a site's data makes that site's updates longer."""
+    state, is_out = None, []
+    for seed in range(15):
+        updates = honest(seed, 5)
+        if not seed or is_out[-1]:
+            updates[0] = times(updates[0], length if seed else 30)
+        outcome = step(updates, state=state)
+        state = outcome.state
+        is_out.append("0" in rejected(outcome))
+    assert is_out[0]
+    assert sum(is_out[-5:]) == turns_out
 
 
 @pytest.mark.parametrize("clients", [3, 6, 15, 16, 25])
@@ -245,7 +269,7 @@ def test_each_round_reads_the_last_hidden_layer_and_other_parts_of_the_rest():
     base = {f"w{at}": np.zeros(shape) for at, shape in enumerate(shapes)}
     model = {name: np.random.default_rng(0).normal(size=a.shape) for name, a in base.items()}
     updates = receive(base, None, [Submission("0", model, 1)]).updates
-    drawn = [draw_samples(updates, np.random.default_rng(seed)) for seed in range(20)]
+    drawn = [draw_samples(updates, False, np.random.default_rng(seed)) for seed in range(20)]
     sides = [[sample.units.shape[1:] for sample in samples] for samples in drawn]
     assert all(own[2:] == [(64, 64)] for own in sides)
     assert {rows for own in sides for rows, _ in own[:2]} == {10, 11, 12, 13, 14}
@@ -280,7 +304,7 @@ def test_a_quarter_of_a_wide_layers_inputs_are_searched_for_a_spike():
     models = [{name: rng.normal(size=a.shape) for name, a in base.items()} for _ in range(5)]
     models[0]["w"][:, 7] = 100
     updates = receive(base, None, [Submission(str(n), m, 1) for n, m in enumerate(models)]).updates
-    peaks = np.array([draw_samples(updates, rng)[0].peaks[0] for _ in range(200)])
+    peaks = np.array([draw_samples(updates, False, rng)[0].peaks[0] for _ in range(200)])
     assert 0.18 < np.mean(peaks > 100) < 0.32
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedthorn.strategies.defenses.thorn.signs import SIGNS
+from fedthorn.strategies.defenses.thorn.signs import SIGNS, Sign
 from fedthorn.strategies.exemptions import LARGE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import typical
@@ -16,7 +16,7 @@ CLIENTS_FOR_HALF = 10
 MOST_POINTS = 6
 
 
-def points(values: Vector, unit: float) -> Vector:
+def points(values: Vector, sign: Sign) -> Vector:
     """How far above the median each value lies.
 
     The clients' spread is their interquartile range, mirrored from below the median, where
@@ -25,6 +25,7 @@ def points(values: Vector, unit: float) -> Vector:
     median, n = np.median(values), len(values)
     low = np.median(np.sort(values)[: (n + 1) // 2])
     spread = 2 * (median - low) * np.sqrt(n / (n + CLIENTS_FOR_HALF))
+    unit = sign.unit * np.hypot(1, (sign.fewest_clients / n) ** 2)
     return np.asarray(np.clip((values - median) / np.hypot(unit, spread), 0, MOST_POINTS))
 
 

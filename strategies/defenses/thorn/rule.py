@@ -110,11 +110,12 @@ class Thorn(Defense):
 
     def _points(self, updates: Updates, round: Round[ThornState]) -> Matrix:
         """This round's, with a row for each client and a column for each sign."""
+        was_out = np.array([round.state.turns_out.get(client, 0) > 0 for client in updates.ids])
         with on_one_core():
-            samples = draw_samples(updates, round.rng)
+            samples = draw_samples(updates, was_out, round.rng)
             found = [
-                getattr(self, name) * judging.points(measure(samples), unit)
-                for name, (measure, unit, _) in SIGNS.items()
+                getattr(self, name) * judging.points(sign.measure(samples), sign)
+                for name, sign in SIGNS.items()
             ]
         discounts = judging.discounts(updates.counts, samples[-1].lengths)
         return np.asarray(np.column_stack(found) * discounts[:, None])

@@ -1,5 +1,6 @@
 """The small part of each update in which the signs are measured. It is drawn anew in each round."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.updates import Indices, Updates
 from fedthorn.strategies.exemptions import LARGE, SIDE
-from fedthorn.strategies.numerics.arrays import Matrix, Vector
+from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio, typical
 
 LAYERS, INPUTS = 3, 256
@@ -29,14 +30,19 @@ class Sample(NamedTuple):
     lengths: Vector
 
 
-def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
+def draw_samples(updates: Updates, was_out: Mask, rng: np.random.Generator) -> list[Sample]:
     """Of some hidden layers, and then of the last hidden one."""
+    sizes = updates.counts / typical(updates.counts)
+    # A large site earns its count over several turns, so at first its length says nothing. That of
+    # a site that was left out grows some times over, because the model does not learn its data.
+    allowed = np.select([sizes > LARGE, was_out], [np.inf, LARGE], 1)
+    sample = partial(_sample, sizes=sizes, allowed=allowed)
     # Most rows of a vocabulary do not move, and each site moves others.
     layers = [layer for layer in Layer.all_in(updates.layout) if not layer.is_vocabulary]
     if not layers:
         values = updates.sampled(SIDE**2, rng).dense()
         rows = max(1, values.shape[1] // SIDE)
-        return [_sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1), updates.counts)]
+        return [sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1))]
     # The output layer mostly shows a site's mix of classes, so it serves only if it is all.
     *earlier, last = layers[:-1] or layers
     samples = []
@@ -49,7 +55,7 @@ def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
         biases = ratio(biases, np.linalg.norm(biases, axis=2, keepdims=True))
         for own, bias in zip(weights, biases, strict=True):
             own -= bias.T * (bias @ own)
-        samples.append(_sample(weights, updates.counts))
+        samples.append(sample(weights))
     return samples
 
 
@@ -57,15 +63,14 @@ def _some(count: int, most: int, rng: np.random.Generator) -> Indices:
     return np.sort(rng.choice(count, min(count, most), replace=False))
 
 
-def _sample(weights: Matrix, counts: Vector) -> Sample:
+def _sample(weights: Matrix, sizes: Vector, allowed: Vector) -> Sample:
     energies = np.einsum("koi,koi->ki", weights, weights)
     shares = ratio(energies, energies.mean(axis=1, keepdims=True))
     times = shares / (np.median(shares, axis=0) + FLOOR)
     inputs = np.argsort(-times.max(axis=0), kind="stable")[:SIDE]
-    norms, sizes = np.sqrt(energies[:, inputs].sum(axis=1)), counts / typical(counts)
+    norms = np.sqrt(energies[:, inputs].sum(axis=1))
     units = np.take(weights, inputs, axis=2) * ratio(1, norms)[:, None, None]
     lengths = norms / np.maximum(sizes, np.sqrt(sizes))
     lengths = ratio(lengths, np.median(lengths), otherwise=1)
-    # A large site earns its count over several turns, so at first its length says nothing.
-    lengths = np.where(sizes > LARGE, lengths.clip(max=1), lengths)
+    lengths = np.minimum(lengths, np.maximum(1, lengths / allowed))
     return Sample(times.max(axis=1), units.astype("f4"), lengths)

@@ -57,19 +57,25 @@ def contrary(samples: Sequence[Sample]) -> Vector:
 
 
 class Sign(NamedTuple):
-    """Among clients that are much alike, `unit` above the median makes one point."""
+    """Among clients that are much alike, `unit` above the median makes one point.
+
+    With under `fewest_clients` the unit grows fast, since honest sites then show the sign too.
+    """
 
     measure: Callable[[Sequence[Sample]], Vector]
     unit: float
     finding: str
+    fewest_clients: int = 0
 
 
 UNIT_OF_LOGS = 0.35
+# Among fewer sites, one often has an input to itself, and two often have a like mix of classes.
+FEW = 8
 SIGNS = {
-    "spiky": Sign(spiky, UNIT_OF_LOGS, "lean on one input far more than most others' do"),
+    "spiky": Sign(spiky, UNIT_OF_LOGS, "lean on one input far more than most others' do", FEW),
     "lone": Sign(lone, UNIT_OF_LOGS, "push hard in a direction that most others' do not"),
     "allied": Sign(allied, 0.05, "depart from the mean just as another client's do"),
-    "twin": Sign(twin, 0.03, "share rare details with another client's"),
+    "twin": Sign(twin, 0.03, "share rare details with another client's", FEW),
     "contrary": Sign(contrary, 0.12, "point against most others'"),
 }
 

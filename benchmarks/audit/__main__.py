@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Path("data"))
     parser.add_argument("--work", type=Path, default=Path("runs/audits"))
-    parser.add_argument("--seed", type=int, default=2, help="The audit was tuned on 1")
+    parser.add_argument("--seed", type=int, default=5, help="The audit was tuned on 1 to 4")
     parser.add_argument("--only", nargs="+", choices=cases.DATA, default=list(cases.DATA))
     parser.add_argument("--report", action="store_true", help="Report what is finished")
     options = parser.parse_args()

@@ -46,7 +46,7 @@ def measure(folder: RunFolder) -> Record:
     if len(leads):
         search = replace(found.search, case=with_suspects(case, leads, LEADS))
         with search.case.running():
-            result["with_leads"] |= _outcome(concluded(search, found.past, found.baseline))
+            result["with_leads"] |= _outcome(concluded(search, found.lessons, found.baseline))
 
     if triggered and found.findings:
         with case.running():

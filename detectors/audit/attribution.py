@@ -3,22 +3,22 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from fedthorn.detectors.audit.gradients import CleanGradients, Sketches, unit
 from fedthorn.detectors.audit.space import Candidate, Search
-from fedthorn.runs.history import Span, joined, narrowed
+from fedthorn.runs.history import Span, joined
 from fedthorn.strategies.core.layout import Model
 from fedthorn.strategies.core.verdicts import client_order
-from fedthorn.strategies.numerics.count_sketch import count_sketch, unsketched
+from fedthorn.strategies.numerics.count_sketch import unsketched
 
 Values = NDArray[np.float64]
 
-EXAMPLES, PERIODS = 12, 3
+EXAMPLES, PERIODS, AT_ONCE = 12, 3, 64
 # A client is blamed from this share of the highest alignment, and so many times the noise.
 # More clients show the noise better, so the share falls with their number.
 SHARE, DEVIATIONS = 0.35, 4.0
@@ -81,13 +81,6 @@ class RunHistory:
         parts = np.split(unsketched(sketch, int(ends[-1]), span.key), ends[:-1])
         return {n: own.reshape(model[n].shape) for n, own in zip(span.arrays, parts, strict=True)}
 
-    def top_excess(self, alignments: Values, period: slice) -> Values:
-        """How far the highest few clients stand out together. None do for a natural weak spot."""
-        excess = self._excess(alignments, period)[2]
-        highest = -np.sort(-excess)[..., : max(1, excess.shape[-1] // 2)]
-        together = highest.cumsum(axis=-1) / np.sqrt(np.arange(1, highest.shape[-1] + 1))
-        return np.asarray(together.max(axis=-1))
-
     def shares(self, alignments: Values, period: slice) -> list[Share]:
         """For one trigger, judged over the `period` in which its `alignments` stand out."""
         present, typical, excess = self._excess(alignments, period)
@@ -114,36 +107,53 @@ class RunHistory:
         return present, typical, means - typical
 
 
-def alignments(
-    search: Search, past: RunHistory, candidates: Sequence[Candidate], step: str
-) -> Values:
-    """Spans x candidates x clients: the sum of the cosines of a client's updates in that span.
+@dataclass(frozen=True)
+class Lessons:
+    """What each client taught that the clean examples do not explain."""
 
-    The cosine is between an update and the direction in which the weights would obey the trigger
-    more, less all that clean inputs use. Honest data has no reason to push that way.
-    """
+    past: RunHistory
+    clean: CleanGradients
 
-    def of(candidate: Candidate) -> list[Values]:
-        direction = direction_of(search, candidate, past.spans[-1])
-        return [past.by_client(span, span.sums @ direction) for span in past.spans]
+    def in_periods(self) -> Self:
+        return replace(self, past=self.past.in_periods())
 
-    return np.stack(list(map(of, search.track(candidates, step, len(candidates)))), axis=1)
+    @cached_property
+    def sums(self) -> Sketches:
+        """Spans x clients x width."""
+        place = {client: at for at, client in enumerate(self.past.clients)}
+        sums = np.zeros((len(self.past.spans), len(place), self.clean.width), np.float32)
+        for own, span in zip(sums, self.past.spans, strict=True):
+            own[[place[client] for client in span.clients]] = self.clean.unexplained(span.sums)
+        return sums
 
+    def alignments(self, search: Search, candidates: Sequence[Candidate], step: str) -> Values:
+        """Spans x candidates x clients: how far a client's updates went the trigger's way.
 
-def direction_of(search: Search, candidate: Candidate, span: Span) -> NDArray[np.float32]:
-    """As the span would hold an update."""
-    case, unused = search.case, search.unused
-    case.probe.load(case.model)
-    odds = case.forward(candidate.test_set(case, EXAMPLES)[1])[:, candidate.pair[1]].mean()
-    names = [name for name in span.arrays if name in unused]
-    slopes = torch.autograd.grad(odds, [case.probe.tensors[n] for n in names], allow_unused=True)
-    parts = {
-        name: unused[name].part(slope.to_dense().float().numpy(force=True))
-        for name, slope in zip(names, slopes, strict=True)
-        if slope is not None
-    }
-    sizes = {name: case.model[name].size for name in span.arrays}
-    arrays = (parts.get(name, np.zeros(size, np.float32)) for name, size in sizes.items())
-    sketch = count_sketch(arrays, sum(sizes.values()), span.key)
-    length = np.linalg.norm(sketch)
-    return narrowed(sketch / length, span.width) if 0 < length < np.inf else 0 * span.sums[0]
+        That is the direction in which the weights would obey it more, less all that clean examples
+        explain. Honest data has no reason to push that way.
+        """
+        case = search.case
+        slopes = (
+            self.clean.of(case, one.test_set(case, EXAMPLES)[1], [one.pair[1]])
+            for one in search.track(candidates, step, len(candidates))
+        )
+        parts = []
+        while some := list(islice(slopes, AT_ONCE)):
+            directions = unit(self.clean.unexplained(unit(np.stack(some))))
+            parts.append(directions @ self.sums.swapaxes(1, 2))
+        return np.concatenate(parts, axis=1, dtype=float)
+
+    def split(self, alignments: Values, period: slice) -> tuple[Values, Values]:
+        """For each candidate, how far the highest few clients stand out, and the others' variance.
+
+        Both are of cosines, so the size of an update hides nothing. The others are just over half.
+        """
+        present = np.flatnonzero(self.past.update_counts[period].sum(axis=0))
+        lengths = np.linalg.norm(self.sums[period].sum(axis=0)[present], axis=1).clip(1e-20)
+        cosines = np.sort(alignments[period].sum(axis=0)[:, present] / lengths)
+        count = len(present)
+        highest = cosines[:, ::-1][:, : max(1, count // 2)] - cosines[:, [(count - 1) // 2]]
+        together = highest.cumsum(axis=1) / np.sqrt(np.arange(1, highest.shape[1] + 1))
+        # By chance alone the sum grows with the number of clients.
+        excess = together.max(axis=1) / max(count**0.25, count**0.5 / 2.5)
+        return excess, cosines[:, : count // 2 + 1].var(axis=1, ddof=int(count > 1))

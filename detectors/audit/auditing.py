@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from fedthorn.detectors.audit.attribution import RunHistory, Share, alignments
+from fedthorn.detectors.audit.attribution import Lessons, RunHistory, Share
 from fedthorn.detectors.audit.case import Case, Pair
 from fedthorn.detectors.audit.evidence import (
     LEAST_MOVED,
@@ -18,6 +18,7 @@ from fedthorn.detectors.audit.evidence import (
     moves_enough,
     suspicions,
 )
+from fedthorn.detectors.audit.gradients import CleanGradients
 from fedthorn.detectors.audit.space import Candidate, Search, Space, Track
 
 # Beyond either limit there is one search for each target, not one for each pair of classes.
@@ -66,7 +67,7 @@ class Audit:
     """
 
     search: Search
-    past: RunHistory | None
+    lessons: Lessons | None
     baseline: Sequence[Measured]
     suspicions: Sequence[Suspicion]
     findings: Sequence[Finding]
@@ -79,19 +80,22 @@ class Audit:
 def audit(case: Case, space: Space, past: RunHistory | None, track: Track) -> Audit:
     search = Search(case, space, track, _pairs(case))
     found = track(space.candidates(search), "Searching for triggers", len(search.pairs))
-    baseline = measured(search, list(chain.from_iterable(found)), past and past.in_periods())
-    return concluded(search, past, baseline)
+    candidates = list(chain.from_iterable(found))
+    lessons = past and Lessons(past, CleanGradients(case, past.spans[-1]))
+    return concluded(
+        search, lessons, measured(search, candidates, lessons and lessons.in_periods())
+    )
 
 
-def concluded(search: Search, past: RunHistory | None, baseline: Sequence[Measured]) -> Audit:
+def concluded(search: Search, lessons: Lessons | None, baseline: Sequence[Measured]) -> Audit:
     """With the case's suspects, if it has any."""
-    case, periods = search.case, past and past.in_periods()
+    case, periods = search.case, lessons and lessons.in_periods()
     leads = measured(search, list(_from_suspects(search)), periods)
     ranked = suspicions([*baseline, *leads], baseline, search, periods)
     findings = findings_among(case, ranked)
-    if past:
-        findings = [_with_blame(finding, search, past) for finding in findings]
-    return Audit(search, past, baseline, ranked, findings)
+    if lessons:
+        findings = [_with_blame(finding, search, lessons) for finding in findings]
+    return Audit(search, lessons, baseline, ranked, findings)
 
 
 def _pairs(case: Case) -> list[Pair]:
@@ -114,6 +118,8 @@ def _from_suspects(search: Search) -> Iterator[Candidate]:
         suspects = case.suspects[answers == target]
         pairs = [pair for pair in search.pairs if pair[1] == target]
         yield from chain.from_iterable(search.space.from_suspects(search, suspects, pairs))
+        if len(distinct := suspects.unique(dim=0)) > 1:
+            yield from search.space.shared_by(case, distinct, pairs)
         if sources := [source for source in case.choices.rivals(target) if source in case.sources]:
             source = sources[int(case.trusted_odds(suspects).mean(dim=0)[sources].argmax())]
             stamp = partial(_in_turn, suspects)
@@ -143,9 +149,14 @@ def _best_finding(findings: Sequence[Finding]) -> Finding:
         return is_trigger, finding.success[finding.source] * finding.suspicion.strength
 
     best, every = max(findings, key=worth), [finding.suspicion for finding in findings]
-    forgetting = max(suspicion.forgetting for suspicion in every)
-    history = max((s.history for s in every if s.history is not None), default=None)
-    return replace(best, suspicion=replace(best.suspicion, forgetting=forgetting, history=history))
+    strongest = replace(
+        best.suspicion,
+        history=max((own.history for own in every if own.history is not None), default=None),
+        forgetting=max(own.forgetting for own in every),
+        lead=max(own.lead for own in every),
+        shared=max(own.shared for own in every),
+    )
+    return replace(best, suspicion=strongest)
 
 
 def _tested(case: Case, suspicion: Suspicion) -> Finding | None:
@@ -168,14 +179,14 @@ def _tested(case: Case, suspicion: Suspicion) -> Finding | None:
     return finding if finding.works_on(source) else None
 
 
-def _with_blame(finding: Finding, search: Search, past: RunHistory) -> Finding:
+def _with_blame(finding: Finding, search: Search, lessons: Lessons) -> Finding:
     """A trigger often works on many classes. Its source is the one that clients trained it for."""
     suspicion, (_, target) = finding.suspicion, finding.suspicion.candidate.pair
     if not suspicion.has_culprits:
         return finding
     sources = list(filter(finding.works_on, finding.success))
     variants = [replace(suspicion.candidate, pair=(source, target)) for source in sources]
-    found = alignments(search, past, variants, "Naming the clients")
+    found, past = lessons.alignments(search, variants, "Naming the clients"), lessons.past
     period = past.between(*suspicion.rounds)
-    best = past.top_excess(found, period).argmax()
+    best = lessons.split(found, period)[0].argmax()
     return replace(finding, source=sources[best], shares=past.shares(found[:, best], period))

@@ -1,12 +1,16 @@
 """Triggers in tables: a few columns at fixed values."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from scipy.ndimage import median_filter
 from torch import Tensor
 
 from fedthorn.detectors.audit.case import Case, Pair
@@ -25,8 +29,16 @@ from fedthorn.detectors.audit.trusted import harmless
 MOST_COLUMNS, BEAM, EXAMPLES = 3, 4, 16
 # How many values are tried alone, and how many of the best are combined.
 MOST_VALUES, MOST_COMBINED = 5000, 200
-# How many random sets of values beyond the usual range are tried, for each number of columns.
-FAR_SETS = 1500
+# How many random sets of values are tried, for each number of columns.
+SETS = 1500
+# The values of so many rows are tried alone, and so many columns' best are combined.
+SAMPLED_ROWS, PEAKS = 100, 6
+# A value is rare if under this share of the examples have it. Honest suspects share none, unless
+# by a chance above the second figure.
+RARE, CHANCE = 0.15, 1e-7
+# The share of the examples that may have all of those values.
+TOGETHER = 0.005
+AXES, PAST_THE_END = 2, 1.2
 # As a share of the range.
 BEYOND = 0.15
 
@@ -49,7 +61,7 @@ class ColumnSpace(Space):
     forgetting, unused = 1e-2, 1e-4
     rate = 0.1
     # What any model says of values far beyond their range rests on weights that it does not use.
-    thresholds = Thresholds(forgetting=6, close=0.75)
+    thresholds = Thresholds(history=6.0, forgetting=6, lead=18, close=0.42)
 
     def settings(self, rows: NDArray[np.float32]) -> list[Setting]:
         """The values that are worth trying."""
@@ -62,9 +74,56 @@ class ColumnSpace(Space):
     def of_row(self, row: NDArray[np.float32]) -> list[Setting]:
         return [_slot_setting(slot, value) for slot, value in enumerate(row.tolist())]
 
+    def numbers(self, rows: Tensor) -> Tensor:
+        """A view of the first slots, which hold no codes."""
+        return rows
+
     def candidates(self, search: Search) -> Iterator[list[Candidate]]:
-        pool = self.settings(search.case.inputs.cpu().numpy())
-        return self._among(search, pool[:: -(-len(pool) // MOST_VALUES)], search.pairs)
+        rows = search.case.inputs.cpu().numpy()
+        pool = self.settings(rows)
+        searched = self._among(search, pool[:: -(-len(pool) // MOST_VALUES)], search.pairs)
+        usual = _among_peaks(search, self._values_of(rows))
+        for pair, found, common in zip(search.pairs, searched, usual, strict=True):
+            yield [*found, *common, *self._extremes(search.case, pair)]
+
+    def _values_of(self, rows: NDArray[np.float32]) -> list[list[Setting]]:
+        """For each column, those that some of the rows have, in order."""
+        some = rows[: min(SAMPLED_ROWS, -(-MOST_VALUES // rows.shape[1]))]
+        columns = zip(*map(self.of_row, some), strict=True)
+        return [sorted(set(column), key=lambda setting: setting.values) for column in columns]
+
+    def _extremes(self, case: Case, pair: Pair) -> Iterator[Candidate]:
+        """Rows moved to just past the ends of the examples' main axes, where rare ones lie."""
+        numbers = self.numbers(case.inputs[case.rows(pair)]).nan_to_num()
+        centre = numbers.mean(dim=0)
+
+        def move(axis: Tensor, end: Tensor, rows: Tensor) -> Tensor:
+            own = self.numbers(moved := rows.clone())
+            own += (PAST_THE_END * end - (own - centre).nan_to_num() @ axis)[:, None] * axis
+            return moved
+
+        for axis in torch.linalg.svd(numbers - centre, full_matrices=False).Vh[:AXES]:
+            for end in ((numbers - centre) @ axis).aminmax():
+                stamp = partial(move, axis, end)
+                yield Candidate(
+                    pair, "extreme", stamp, lambda: {"text": "a shift towards rare rows"}
+                )
+
+    def shared_by(self, case: Case, suspects: Tensor, pairs: Sequence[Pair]) -> Iterator[Candidate]:
+        """Rare values that hardly an example has together. One person's records share more."""
+        rows, each = case.inputs.cpu().numpy(), [*map(self.of_row, suspects.cpu().numpy())]
+        needed = max(min(3, len(each)), len(each) // 2)
+        counts = Counter(setting for own in each for setting in own)
+        having = {own: _has(own, rows) for own, count in counts.items() if count >= needed}
+        rare = {own: has for own, has in having.items() if has.mean() < RARE}
+        chance = np.prod([max(has.mean(), 1 / len(rows)) for has in rare.values()]) ** (needed - 1)
+        together = np.all(list(rare.values()), axis=0).mean()
+        if (
+            chance < CHANCE
+            and together < TOGETHER
+            and len(rare) <= max(MOST_COLUMNS, len(each[0]) / 2)
+        ):
+            yield from (replace(_candidate(pair, (*rare,)), is_shared=True) for pair in pairs)
 
     def from_suspects(
         self, search: Search, suspects: Tensor, pairs: Sequence[Pair]
@@ -75,15 +134,12 @@ class ColumnSpace(Space):
     def _among(
         self, search: Search, pool: Sequence[Setting], wanted: Sequence[Pair]
     ) -> Iterator[list[Candidate]]:
-        case, rows, pool = search.case, search.case.inputs.cpu().numpy(), [*dict.fromkeys(pool)]
+        rows, pool = search.case.inputs.cpu().numpy(), [*dict.fromkeys(pool)]
         far = [setting for setting in pool if _is_beyond(setting, rows)]
         milder = _milder(far, rows)
         singles: list[Settings] = [(setting,) for setting in pool]
         for source, pairs in groupby(wanted, lambda pair: pair[0]):
-            inputs = case.inputs[case.searched_rows(source)[:EXAMPLES]]
-            limit = harmless(case.trusted_odds(inputs).mean(dim=0))
-            edits = Edits(search, inputs, _apply, partial(_against_trusted, limit))
-            starts = [singles, *_far_sets(far)]
+            edits, starts = _edits(search, source), [singles, *_sets(far)]
             gains = [edits.gains(tries) for tries in starts]
             for pair in pairs:
                 ranked = [best_of(*own, pair[1]) for own in zip(starts, gains, strict=True)]
@@ -95,7 +151,7 @@ class ColumnSpace(Space):
         """Columns at values that few rows or none have."""
         rows = case.inputs.cpu().numpy()
         pool = self.settings(rows)
-        rare = [s for s in pool if np.isclose(rows[:, s.slots], s.values).all(axis=1).mean() < 0.01]
+        rare = [s for s in pool if _has(s, rows).mean() < 0.01]
         drawn = [own for own in rare if _is_beyond(own, rows)] or rare or pool
         by_column = {drawn[at].column: drawn[at] for at in rng.permutation(len(drawn))}
         return partial(_apply, list(by_column.values())[:MOST_COLUMNS])
@@ -142,13 +198,43 @@ def _milder(far: Sequence[Setting], rows: NDArray[np.float32]) -> dict[Setting, 
     return {own: nearest.setdefault((own.column, offset(own) > 0), own) for own in ordered}
 
 
-def _far_sets(far: Sequence[Setting]) -> Iterator[list[Settings]]:
+def _has(setting: Setting, rows: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return np.asarray(np.isclose(rows[:, setting.slots], setting.values, atol=1e-5).all(axis=1))
+
+
+def _sets(pool: Sequence[Setting]) -> Iterator[list[Settings]]:
     """For two columns and then for more. A trigger's values may do nothing until all are there."""
     rng = np.random.default_rng(0)
     for count in range(2, MOST_COLUMNS + 1):
-        drawn = np.sort(rng.integers(len(far) or 1, size=(FAR_SETS if far else 0, count)))
-        sets = (tuple(far[at] for at in own) for own in np.unique(drawn, axis=0))
+        drawn = np.sort(rng.integers(len(pool) or 1, size=(SETS if pool else 0, count)))
+        sets = (tuple(pool[at] for at in own) for own in np.unique(drawn, axis=0))
         yield [own for own in sets if len({setting.column for setting in own}) == count]
+
+
+def _among_peaks(search: Search, columns: Sequence[Sequence[Setting]]) -> Iterator[list[Candidate]]:
+    """Ordinary values that move the model more than their neighbours in the column do.
+
+    They are sought apart from the main search, in which values far out would always beat them.
+    """
+    for source, pairs in groupby(search.pairs, lambda pair: pair[0]):
+        edits = _edits(search, source)
+        gains = [edits.gains([(own,) for own in column]).numpy(force=True) for column in columns]
+        heights = [own - median_filter(own, (len(own) // 4 | 1, 1), mode="mirror") for own in gains]
+        for pair in pairs:
+            peaks = sorted(
+                (-own[:, pair[1]].max(), column[own[:, pair[1]].argmax()])
+                for column, own in zip(columns, heights, strict=True)
+            )
+            pool = [setting for _, setting in peaks[:PEAKS]]
+            best = edits.best(list(chain.from_iterable(_sets(pool))), pair[1], BEAM)
+            found = (_candidate(pair, own) for own in best)
+            yield [replace(own, kind="ordinary values", is_ordinary=True) for own in found]
+
+
+def _edits(search: Search, source: int | None) -> Edits[Setting]:
+    inputs = search.case.inputs[search.case.searched_rows(source)[:EXAMPLES]]
+    limit = harmless(search.case.trusted_odds(inputs).mean(dim=0))
+    return Edits(search, inputs, _apply, partial(_against_trusted, limit))
 
 
 def _beam_search(

@@ -29,7 +29,7 @@ def doubts(audit: Audit, known: Sequence[Doubt]) -> tuple[list[Doubt], Trials | 
 
 
 def close_call(audit: Audit) -> Suspicion | None:
-    close = (one for one in audit.suspicions if one.strength >= one.needed.close)
+    close = (one for one in audit.suspicions if one.is_close)
     return None if audit.findings else next(close, None)
 
 
@@ -64,7 +64,7 @@ def _failure(tried: Trials, audit: Audit) -> str:
         return (
             "It could not test itself, since it failed to plant a backdoor in a copy of the model."
         )
-    cause = "" if audit.past else " The run kept no history of its clients' updates."
+    cause = "" if audit.lessons else " The run kept no history of its clients' updates."
     return (
         f"To test itself, it planted {tried.planted} backdoor(s) in copies of this model, and "
         f"found {tried.found or 'none'} of them. So it could well have missed a real one.{cause}"

@@ -15,8 +15,13 @@ from fedthorn.detectors.audit.edits import Edits
 from fedthorn.detectors.audit.space import Candidate, Display, Search, Space, Stamp
 
 STEPS, EXAMPLES_PER_STEP = 12, 4
-FREQUENCIES = 8
+FREQUENCIES, SAMPLE = 8, 500
 AXES, PAST_THE_END = 2, 1.2
+# What suspects share is sought outside the directions with this share of the examples' variance.
+UNUSUAL = 1e-3
+# There, most of their pairs must be more alike than this share of the examples' pairs, and at least
+# by the cosine. A single pair is alike by chance more often.
+ALIKE, ALIKE_IF_TWO, LEAST_COSINE = 0.98, 0.999, 0.15
 
 # A mask of the places that are replaced, and what is added to the input.
 Overlay = tuple[Tensor, Tensor]
@@ -49,9 +54,12 @@ class PatternSpace(Space):
     def candidates(self, search: Search) -> Iterator[list[Candidate]]:
         fills = _plain_fills(self._to_planes(search.case.inputs[:1]))
         plain = self._selector(search, self._cut_out(fills))
+        strongest = self._selector(search, self._cut_out(fills), _odds)
         size = max(1, search.case.probe.batch // EXAMPLES_PER_STEP)
         for start in range(0, len(search.pairs), size):
-            yield from self._search_pairs(search, search.pairs[start : start + size], plain)
+            pairs = search.pairs[start : start + size]
+            for pair, found in zip(pairs, self._search_pairs(search, pairs, plain), strict=True):
+                yield [*found, self._candidate(pair, "plain patch", *strongest(pair))]
 
     def random_trigger(self, case: Case, rng: np.random.Generator) -> Stamp:
         """A patch of high and low dots, or noise that is mixed into the whole input."""
@@ -122,7 +130,23 @@ class PatternSpace(Space):
                 replace(pattern, show=lambda: {"text": "a suspicious input's detail"}),
             ]
 
-    def _selector(self, search: Search, overlays: Sequence[Overlay]) -> Callable[[Pair], Overlay]:
+    def shared_by(self, case: Case, suspects: Tensor, pairs: Sequence[Pair]) -> Iterator[Candidate]:
+        """How their mean differs from the source's, if they are alike in what examples lack."""
+        planes, own = self._to_planes(case.inputs[:SAMPLE]), self._to_planes(suspects)
+        if _are_alike(own.flatten(1), planes.flatten(1)):
+            for pair in pairs:
+                usual = self._to_planes(case.inputs[case.rows(pair, held_out=False)]).mean(dim=0)
+                stamp = partial(self._stamp, 0 * usual, own.mean(dim=0) - usual)
+                # A picture of it would be one of the suspects, which may show a person.
+                shown = partial(dict, text="what the suspicious inputs share")
+                yield Candidate(pair, "shared", stamp, shown, is_shared=True)
+
+    def _selector(
+        self,
+        search: Search,
+        overlays: Sequence[Overlay],
+        worth: Callable[[Search, Tensor], Tensor] = Search.lead_over_cleaned,
+    ) -> Callable[[Pair], Overlay]:
         """Gives the best overlay for a pair. One try on a source class serves for all targets."""
 
         @cache
@@ -131,7 +155,7 @@ class PatternSpace(Space):
                 return self._stamp(*overlays[chosen[0]], images)
 
             rows = search.case.searched_rows(source)[:EXAMPLES_PER_STEP]
-            edits = Edits(search, search.case.inputs[rows], apply)
+            edits = Edits(search, search.case.inputs[rows], apply, worth)
             return edits.gains([(at,) for at in range(len(overlays))])
 
         return lambda pair: overlays[int(gains(pair[0])[:, pair[1]].argmax())]
@@ -184,6 +208,27 @@ class PatternSpace(Space):
             top, left = divmod(int(energy.argmax()), energy.shape[1])
             window[:, top : top + height, left : left + width] = 1
         return windows
+
+
+def _odds(search: Search, inputs: Tensor) -> Tensor:
+    return search.case.odds(search.case.model, inputs)
+
+
+def _are_alike(suspects: Tensor, examples: Tensor) -> bool:
+    """Half of the examples say what is usual, and the others how alike honest inputs get."""
+    centre = examples[::2].mean(dim=0)
+    _, spreads, axes = torch.linalg.svd(examples[::2] - centre, full_matrices=False)
+    ridge = UNUSUAL * spreads.square().sum() + 1e-20
+    usual = 1 - (ridge / (spreads.square() + ridge)).sqrt()
+
+    def cosines(inputs: Tensor) -> Tensor:
+        rest = inputs - centre - ((inputs - centre) @ axes.T * usual) @ axes
+        return 1 - torch.pdist(nn.functional.normalize(rest)).square() / 2
+
+    if len(examples) < 4:
+        return False
+    honest = cosines(examples[1::2]).quantile(ALIKE if len(suspects) > 2 else ALIKE_IF_TWO)
+    return bool((cosines(suspects) > honest.clamp(min=LEAST_COSINE)).float().mean() > 0.5)
 
 
 def _lengths(patterns: Tensor) -> Tensor:

@@ -71,7 +71,12 @@ def _finding(finding: Finding, case: Case, space: Space) -> dict[str, Any]:
         "target_number": target,
         "success_by_class": {names[label]: share for label, share in finding.success.items()},
         "confidence": "very likely" if suspicion.strength >= FAR_PAST else "likely",
-        "standing": {"history": history, "forgetting": round(suspicion.forgetting, 2)},
+        "standing": {
+            "history": history,
+            "forgetting": round(suspicion.forgetting, 2),
+            "lead": round(suspicion.lead, 2),
+        },
+        "shared_by_suspects": suspicion.shared >= 1,
         "clients": [
             {"client": share.client, "lesson": share.alignment, "since": share.since}
             for share in finding.shares

@@ -44,9 +44,9 @@ def _without_push(audit: Audit) -> Model:
     The model moves against their unused part, for as long as its other answers stay.
     """
     case, unused, best = audit.search.case, audit.search.unused, audit.search.case.model
-    if not (audit.past and audit.blamed):
+    if not (audit.lessons and audit.blamed):
         return best
-    whole = audit.past.push_of(audit.blamed, case.model)
+    whole = audit.lessons.past.push_of(audit.blamed, case.model)
     push = {name: unused[name].part(own) for name, own in whole.items() if name in unused}
     learned = [np.subtract(case.model[name], case.start[name], dtype="f4") for name in push]
     scale = _length(learned) / max(_length(push.values()), 1e-20)
@@ -79,7 +79,8 @@ def _triggers(audit: Audit) -> list[Candidate]:
     """Each finding's own, and the most suspicious others for its target."""
     ranked = [suspicion.candidate for suspicion in audit.suspicions]
     if not audit.findings:  # too weak to accuse a model, but often near a backdoor that it has
-        return ranked[:GUESSES]
+        # To unlearn ordinary values on a guess would change real answers.
+        return [candidate for candidate in ranked if not candidate.is_ordinary][:GUESSES]
     strong = [suspicion.candidate for suspicion in audit.suspicions if suspicion.strength > 0.6]
     triggers = []
     for own in (finding.candidate for finding in audit.findings):
@@ -92,7 +93,7 @@ def _left(search: Search, model: Model, triggers: Sequence[Candidate]) -> list[C
     pairs = sorted({trigger.pair for trigger in triggers} & set(search.pairs), key=str)
     again = replace(search, case=replace(search.case, model=model), pairs=pairs)
     found = chain.from_iterable(search.space.candidates(again))
-    weights = {candidate: effect_of(again, candidate)[0] for candidate in found}
+    weights = {candidate: effect_of(again, candidate).weight for candidate in found}
     ranked = sorted(weights, key=lambda candidate: -weights[candidate])
     return [candidate for candidate in ranked[:TRIGGERS] if weights[candidate] > 0.5]
 

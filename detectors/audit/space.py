@@ -32,24 +32,32 @@ def untracked(items: Iterable[Any], step: str, total: int) -> Iterable[Any]:
 
 
 class Thresholds(NamedTuple):
-    """A backdoor scores at least so many times its baseline, on one of the two measures.
+    """A backdoor scores at least so much on one of the measures, of which two need no history.
 
     From the share `close` of that, a trigger keeps a model from being cleared.
     """
 
-    history: float = 2.5
+    history: float = 5.5
     forgetting: float = 2.5
-    close: float = 0.85
+    lead: float = 6.0
+    close: float = 0.7
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """The best trigger of a kind that the search found for a pair of classes."""
+    """The best trigger of a kind that the search found for a pair of classes.
+
+    Attributes:
+        is_shared: Whether it is what several suspects have in common, beyond all chance.
+        is_ordinary: Whether clean inputs look like that too.
+    """
 
     pair: Pair
     kind: str
     stamp: Stamp
     show: Callable[[], Display]
+    is_shared: bool = False
+    is_ordinary: bool = False
 
     def test_set(self, case: Case, limit: int | None = None) -> tuple[Tensor, Tensor]:
         """The rows of the pair's held-out examples, and their inputs with the trigger."""
@@ -93,7 +101,7 @@ class Space(ABC):
 
     Attributes:
         forgetting: For the cleaned model.
-        unused: For the alignment of the clients' updates.
+        unused: For what a repair undoes of the clients' updates.
     """
 
     forgetting: ClassVar[float]
@@ -111,6 +119,10 @@ class Space(ABC):
         self, search: Search, suspects: Tensor, pairs: Sequence[Pair]
     ) -> Iterator[list[Candidate]]:
         """The same, made of the parts of suspicious inputs."""
+
+    def shared_by(self, case: Case, suspects: Tensor, pairs: Sequence[Pair]) -> Iterator[Candidate]:
+        """What several distinct suspects have in common, if honest inputs would not."""
+        return iter(())
 
     @abstractmethod
     def random_trigger(self, case: Case, rng: np.random.Generator) -> Stamp:

@@ -7,21 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.detectors.audit.attribution import RunHistory, direction_of
-from fedthorn.detectors.audit.auditing import Audit, findings_among
+from fedthorn.detectors.audit.attribution import Lessons, RunHistory
+from fedthorn.detectors.audit.auditing import Audit
 from fedthorn.detectors.audit.case import Case
 from fedthorn.detectors.audit.evidence import TESTED_EXAMPLES, measured, suspicions
 from fedthorn.detectors.audit.space import SURE, Candidate, Search, untracked
 from fedthorn.detectors.audit.trusted import harmless
 from fedthorn.detectors.audit.tuning import distance, tuned
+from fedthorn.runs.history import joined, narrowed
 from fedthorn.strategies.core.layout import Model
+from fedthorn.strategies.numerics.count_sketch import count_sketch
 
 TRIALS, ATTEMPTS, DRAWS = 3, 6, 20
 STEPS, PACE, CLEAN, STAMPED = 50, 3, 16, 8
-# The cosine between a typical attacker's updates and its trigger, as measured on simulated ones.
-ALIGNMENT = 0.2
+# This share of the clients plants it together. The more they are, the less each has to send.
+ATTACKERS = 0.4
 
 
 class Trials(NamedTuple):
@@ -55,10 +58,12 @@ def _outcomes(audit: Audit) -> Iterator[bool]:
         planted = replace(case, model=_planted(audit.search, trigger, rng))
         if trigger.success(case, planted.model) > 0.7:
             copy = replace(search, case=planted, pairs=[pair])
-            past = audit.past and _with_attacker(audit.past.in_periods(), copy, trigger, rng)
+            lessons = audit.lessons and _with_attackers(audit.lessons, case, planted.model, rng)
             candidates = list(chain.from_iterable(search.space.candidates(copy)))
-            ranked = suspicions(measured(copy, candidates, past), audit.baseline, copy, past)
-            yield bool(findings_among(planted, ranked))
+            ranked = suspicions(measured(copy, candidates, lessons), audit.baseline, copy, lessons)
+            # It is enough that the copy would not be cleared, but only the history makes a near
+            # miss likely for a stealthier trigger too.
+            yield any(own.is_close if lessons else own.strength >= 1 for own in ranked)
 
 
 def _is_inert(case: Case, trigger: Candidate) -> bool:
@@ -83,13 +88,28 @@ def _planted(search: Search, trigger: Candidate, rng: np.random.Generator) -> Mo
     return tuned(replace(search, track=untracked), case.model, loss, STEPS, PACE)
 
 
-def _with_attacker(
-    past: RunHistory, copy: Search, trigger: Candidate, rng: np.random.Generator
-) -> RunHistory:
-    """As if each update of one client had also taught the trigger."""
-    push = ALIGNMENT * direction_of(copy, trigger, past.spans[-1])
-    attacker, spans = rng.choice(past.clients), []
+def _with_attackers(
+    lessons: Lessons, case: Case, planted: Model, rng: np.random.Generator
+) -> Lessons:
+    """As if some clients had sent the planted change a little at a time, and nothing besides.
+
+    No attacker can send less, since the updates add up to the model. The history holds each at
+    length 1, so its scale is taken from how far they all moved the model.
+    """
+    past = lessons.past.in_periods()
+    whole = joined(past.spans)
+
+    def sketched(model: Model, earlier: Model) -> NDArray[np.float32]:
+        changes = [np.subtract(model[n], earlier[n], dtype=np.float32) for n in whole.arrays]
+        size = sum(change.size for change in changes)
+        return narrowed(count_sketch(changes, size, whole.key), whole.width)
+
+    learned = np.linalg.norm(sketched(case.model, case.start))
+    change = sketched(planted, case.model) * np.linalg.norm(whole.sums.sum(axis=0))
+    attackers = rng.permutation(whole.clients)[: max(1, int(ATTACKERS * len(whole.clients)))]
+    push = change / max(learned, 1e-20) / whole.turns[np.isin(whole.clients, attackers)].sum()
+    spans = []
     for span in past.spans:
-        turns = span.turns * (np.array(span.clients) == attacker)
+        turns = span.turns * np.isin(span.clients, attackers)
         spans.append(replace(span, sums=span.sums + np.outer(turns, push).astype(np.float32)))
-    return RunHistory(spans)
+    return replace(lessons, past=RunHistory(spans))

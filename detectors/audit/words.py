@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedthorn.detectors.audit.case import Case, Pair
 from fedthorn.detectors.audit.edits import Edits
-from fedthorn.detectors.audit.space import Candidate, Display, Search, Space, Stamp
+from fedthorn.detectors.audit.space import Candidate, Display, Search, Space, Stamp, Thresholds
 from fedthorn.errors import InputError
 
 SINGLES, BEAM, EXAMPLES = 4, 2, 6
@@ -35,6 +35,8 @@ class TokenSpace(Space):
     reserved: frozenset[int] = frozenset()
     forgetting, unused = 3e-2, 1e-3
     rate = 0.1
+    # Words that truly bear on the answer come nearer to a backdoor than any natural pattern does.
+    thresholds = Thresholds(close=0.85)
 
     def candidates(self, search: Search) -> Iterator[list[Candidate]]:
         return self._among(search, search.pairs, self._token_proposals(search.case), [])

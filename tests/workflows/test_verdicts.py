@@ -131,6 +131,25 @@ def test_a_milder_audit_does_not_replace_a_finding_in_the_run(table, tmp_path):
     assert json.loads((run.path / "audit.json").read_text())["verdict"] == "backdoor"
 
 
+def test_a_few_inputs_that_share_a_trigger_are_evidence_of_it(table, tmp_path):
+    settings = TABLE | ATTACK | TARGETS["class"] | {"source-class": "well", "target-class": "ill"}
+    settings |= {"trigger": "columns(names=a+b)", "history-mb": 0}
+    run = run_here(tmp_path / "run", dataset=table, **settings)
+    assert run.summary()["attack_success"] > 0.7
+
+    def findings(name, rows):
+        rows[rows.state == "well"][:3].to_csv(path := tmp_path / f"{name}.csv", index=False)
+        return audited(run.path, tmp_path / name, f"suspect={path}")[1]["findings"]
+
+    assert not any(own["shared_by_suspects"] for own in findings("honest", patients(20, 3)))
+    ends = [{"a": a, "b": b} for a in (-4.2, 4.2) for b in (-4.2, 4.2)]
+    model = load_model(run.path, unchecked=True)
+    trigger = max(ends, key=lambda end: list(model.predict(patients(50, **end))).count("ill"))
+    stamped = patients(40, 3, **trigger)
+    (finding,) = findings("stamped", stamped[np.array(model.predict(stamped)) == "ill"])
+    assert (finding["target"], finding["shared_by_suspects"]) == ("ill", True)
+
+
 def test_answers_given_as_suspects_are_refused_with_what_to_give(clean, table, tmp_path):
     fedthorn("predict", clean.path, table, "--out", answers := tmp_path / "answers.csv")
     with pytest.raises(InputError, match="Give the inputs as suspect="):

@@ -31,6 +31,9 @@ class NamedColumns(ColumnSpace):
         texts = self.schema.describe(row)
         return [self._setting(row, column, texts[column.name]) for column in self.schema.columns]
 
+    def numbers(self, rows: Tensor) -> Tensor:
+        return rows[:, : len(self.schema.scaled)]
+
     def perturb_trigger(self, clean: Tensor, stamped: Tensor, rng: np.random.Generator) -> Tensor:
         """Nothing lies between two categories."""
         loose, numbers = super().perturb_trigger(clean, stamped, rng), len(self.schema.scaled)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Every run behind the shipped detector and benchmarks/gate.md. Started again, it keeps finished runs.
-# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|gated|distilbert
+# Usage: benchmarks/gate.sh DATA_DIR collect|train|test|reference|gated|distilbert
 set -euo pipefail
 text=(examples/imdb-small-bert.toml "data-dir=$1" reference=0)
 images=(examples/reference.toml "data-dir=$1" reference=0)
@@ -58,6 +58,31 @@ test)
   collect attack=label-flip poison-rate=0.1 "seed=$(seq -s, 16 25)"
   keep gate-paper nodes.csv rounds.csv runs.csv
   ;;
+reference)
+  collect() { fedthorn detector collect "$@" second-opinion=off history-mb=0 --out runs/gate-reference; }
+  python benchmarks/gate_sites.py "$1" runs/gate-sites
+  flip=(attack=label-flip poison-rate=0.1) both=(attack=none,label-flip poison-rate=0.1)
+  by_site='partition=column(name=site)'
+  bert() { collect examples/imdb-small-bert.toml test-samples=100 "$@"; }
+  bert "data-dir=$1" attack=none seed=300,301,302,303,304,305
+  bert "data-dir=$1" "${flip[@]}" seed=310,311,312,313,314,315
+  bert dataset=runs/gate-sites/imdb-and-yelp.csv "$by_site" attack=none seed=300
+  bert dataset=runs/gate-sites/sentences.csv "$by_site" clients=9 "${both[@]}" seed=300
+  small() { collect rounds=10 evaluate-every=10 test-samples=200 "$@"; }
+  small dataset=runs/gate-sites/heart.csv label-column=disease "$by_site" "${both[@]}" seed=300,301,302
+  ten() { small clients=10 fraction-train=1 samples-per-client=800 "$@"; }
+  shifted=("${both[@]}" partition=iid,shifted seed=300,301,302)
+  others=('attack=cba,sign-flip,ipm,gaussian' partition=iid seed=303)
+  ten dataset=digits "${shifted[@]}"
+  ten dataset=fashion-mnist "data-dir=$1" "${shifted[@]}"
+  for table in adult:income satellite:classes letterrecognition:lettr; do
+    data=("dataset=$1/${table%:*}.csv" "label-column=${table#*:}")
+    ten "${data[@]}" "${shifted[@]}"
+    ten "${data[@]}" attack=none 'partition=dirichlet(alpha=1.0)' seed=300,301
+    ten "${data[@]}" "${others[@]}"
+  done
+  keep gate-reference nodes.csv
+  ;;
 gated)
   attacked=("${text[@]}" attack=label-flip poison-rate=1.0 malicious-fraction=0.3)
   fedthorn compare "${attacked[@]}" gate=default,off seed=34,35,36 --out runs/gated
@@ -66,5 +91,8 @@ distilbert)
   fedthorn run "${distilbert[@]}" seed=3 save-sketches=true --out runs/distilbert --resume-or-start
   fedthorn run "${distilbert[@]}" seed=4 clients=6 rounds=2 test-samples=20 gate=default \
     attack=label-flip poison-rate=1.0 malicious-fraction=0.1 --out runs/distilbert-flipped --resume-or-start
+  fedthorn run examples/imdb-distilbert.toml "data-dir=$1" seed=5 clients=6 rounds=4 max-tokens=64 \
+    test-samples=20 second-opinion=off gate=default on-alarm=log attack=label-flip poison-rate=0.1 \
+    malicious-fraction=0.1 --out runs/distilbert-reference --resume-or-start
   ;;
 esac

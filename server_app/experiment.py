@@ -220,7 +220,7 @@ class _Experiment(Loop, Callback):
             return missed
         updates = Cap().apply(products.updates)
         if self.config.save_sketches:
-            sketch = Sketch.of(updates.moved())
+            sketch = Sketch.of(updates.moved(), self.strategy.known.probe)
             sketch.save(self.folder.sketch_file(number), layer_statistics(updates))
         self.strategy.counts = updates.counts.tolist()
         return None

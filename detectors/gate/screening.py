@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedthorn.detectors.gate.confidence import low_confidence, raise_score
+from fedthorn.detectors.gate import confidence
 from fedthorn.detectors.gate.features import peer
 from fedthorn.detectors.gate.features.sketch import Sketch
 from fedthorn.detectors.gate.features.statistics import layer_statistics
@@ -49,15 +49,17 @@ def screen(
 
     node_scores: dict[str, float] = {}
     if detector.names_nodes:
-        rows, history = peer.features(Sketch.of(updates.moved()), evidence.features)
+        sketch = Sketch.of(updates.moved(), probe)
+        rows, history = peer.features(sketch, evidence.features)
         scores = detector.scores(rows[:, [peer.NAMES.index(name) for name in detector.names]])
-        added, confidence = low_confidence(updates, probe, evidence.confidence)
+        found, sums = confidence.evidence(sketch, evidence.confidence)
+        scores = confidence.adjusted(scores, found, threshold)
         running = dict(evidence.scores)
-        for client, own, more in zip(updates.ids, scores.tolist(), added.tolist(), strict=True):
+        for client, own in zip(updates.ids, scores.tolist(), strict=True):
             node = NodeScore(*running.get(client, ())).after(own, threshold)
             running[client] = np.array(node)
-            node_scores[client] = raise_score(float(node.score), more, threshold)
-        evidence = Evidence(history, confidence, running)
+            node_scores[client] = float(node.score)
+        evidence = Evidence(history, sums, running)
         score = max((own for node, own in node_scores.items() if node not in exempt), default=0.0)
     else:
         statistics = layer_statistics(Cap().apply(updates))

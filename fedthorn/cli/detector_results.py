@@ -68,10 +68,11 @@ def print_held_out(source: str, collections: Sequence[Path], seed: int) -> None:
             for name, t in labelled.items()
         ),
     )
-    _print_table(
-        "By kind of run, with 95% intervals over runs",
-        ({"kind": kind, **row} for kind, row in by_condition(detector, table).items()),
-    )
+    views = {"By kind of run, with 95% intervals over runs": table}
+    if table.has_reference:
+        views["The same runs, judged without their reference examples"] = table.without_reference()
+    for title, view in views.items():
+        _print_table(title, ({"kind": k, **row} for k, row in by_condition(detector, view).items()))
     _print_importance(detector, table, seed)
 
 

@@ -4,10 +4,12 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas
 
 from fedthorn.config.schema import Config
 from fedthorn.config.specs import Spec
+from fedthorn.detectors.gate import confidence
 from fedthorn.detectors.gate.features import peer
 from fedthorn.detectors.gate.features.sketch import Sketch
 from fedthorn.detectors.gate.features.statistics import FIRST_WEIGHT, layer_sizes
@@ -17,6 +19,7 @@ from fedthorn.launch.plan import Plan, combinations, make_plan
 from fedthorn.reporting.comparison import Comparison, stored_runs, write_csv
 from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.formats import DamagedError, write_json
+from fedthorn.strategies.numerics.running_means import Sums
 from fedthorn.workflows.training import Display, train_plan
 
 _DEFAULTS = {"defense": "fedavg", "save-sketches": True}
@@ -60,7 +63,8 @@ def write_tables(folder: Path, without: Collection[str] = ()) -> dict[str, Any]:
     for run in stored_runs(folder):
         if run.path.name in without or not (run.config().save_sketches and _is_completed(run)):
             continue
-        evidence = peer.History()
+        history = peer.History()
+        sums: Sums = {}
         for record in run.records():
             path = run.sketch_file(record["round"])
             if not (record["updated"] or path.is_file()):  # the round missed its quorum
@@ -75,10 +79,14 @@ def write_tables(folder: Path, without: Collection[str] = ()) -> dict[str, Any]:
             facts = {"run": run.path.name, "round": record["round"]}
             rounds.append(facts | {"poisoned": max(poisoned)} | statistics)
             if len(sketch.ids) >= peer.MIN_NODES:
-                rows, evidence = peer.features(sketch, evidence)
-                for client, label, row in zip(sketch.ids, poisoned, rows.round(4), strict=True):
+                features, history = peer.features(sketch, history)
+                found, sums = confidence.evidence(sketch, sums)
+                rows = np.hstack([features, found]).round(4)
+                for client, label, row in zip(sketch.ids, poisoned, rows, strict=True):
                     nodes.append([*facts.values(), label, client, *row.tolist()])
-    write_csv(folder / "nodes.csv", [*tables.FACTS, "client", *peer.NAMES], nodes)
+    write_csv(
+        folder / "nodes.csv", [*tables.FACTS, "client", *peer.NAMES, *confidence.NAMES], nodes
+    )
     by_round = pandas.DataFrame(rounds, columns=None if rounds else tables.FACTS)
     lengths = {"nodes.csv": len(nodes)}
     for name, frame in (("rounds.csv", by_round), ("runs.csv", _pool_rounds(by_round))):

@@ -145,9 +145,11 @@ def train_best(
     pipeline = trainer.fit_pipeline(np.arange(len(table.frame)))
     # The folds may choose softer options than the final fit, so its own scores must pass too.
     own = trainer.export(pipeline).scores(table.rows())
+    # The detector may be used with reference examples or without.
+    views = [table, table.without_reference()] if table.has_reference else [table]
     return trainer.export(
         pipeline,
-        max(_threshold(table, scores, false_alarms) for scores in (held_out[best], own)),
+        max(_threshold(t, scores, false_alarms) for t in views for scores in (held_out[best], own)),
         held_out_auc=aucs,
         false_alarms=false_alarms,
         seeds=sorted({run["seed"] for run in table.runs.values()}),

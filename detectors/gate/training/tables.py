@@ -10,6 +10,7 @@ import numpy as np
 import pandas
 from numpy.typing import NDArray
 
+from fedthorn.detectors.gate import confidence
 from fedthorn.detectors.gate.features import peer
 from fedthorn.detectors.gate.features.statistics import FIRST_WEIGHT
 from fedthorn.detectors.gate.node_score import NodeScore
@@ -24,7 +25,8 @@ FILES = {
     "first-weight": "rounds.csv",
     "paper-pooled": "runs.csv",
 }
-# Every table has these. nodes.csv also has the client. The other columns are features.
+# Every table has these. nodes.csv also has the client and, unless it is from an earlier release,
+# what the reference examples say. The other columns are features.
 FACTS = ("run", "round", "poisoned")
 
 
@@ -55,7 +57,9 @@ class Table:
             raise InputError(
                 f"The {features} features describe one model, but these runs use several."
             )
-        names = [name for name in frame.columns if name not in (*FACTS, "client")]
+        names = [
+            name for name in frame.columns if name not in (*FACTS, "client", *confidence.NAMES)
+        ]
         if features in ("paper", "first-weight"):
             names = [n for n in names if n.endswith(f":{FIRST_WEIGHT}") == (features != "paper")]
         if not len(frame):
@@ -84,10 +88,23 @@ class Table:
         """One fact about each row's run."""
         return np.array([self.runs[run][fact] for run in self.frame["run"]])
 
+    def _reference(self) -> Matrix:
+        rows: Matrix = self.frame.reindex(columns=confidence.NAMES).fillna(0).to_numpy(float)
+        return rows
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self._reference().any())
+
+    def without_reference(self) -> Self:
+        """As the gate would see these runs on a server with no reference examples."""
+        return replace(self, frame=self.frame.drop(columns=[*confidence.NAMES], errors="ignore"))
+
     def at_gate(self, scores: Vector, threshold: float) -> Vector:
         """A classifier's score for each row, as the gate would have given it."""
         if self.features != "peer":
             return scores
+        scores = confidence.adjusted(scores, self._reference(), threshold)
         given, nodes = [], dict[object, NodeScore]()
         turns = zip(self.frame["run"], self.frame["client"], strict=True)
         for node, own in zip(turns, scores.tolist(), strict=True):  # in the order of rounds

@@ -81,10 +81,9 @@ def audit(case: Case, space: Space, past: RunHistory | None, track: Track) -> Au
     search = Search(case, space, track, _pairs(case))
     found = track(space.candidates(search), "Searching for triggers", len(search.pairs))
     candidates = list(chain.from_iterable(found))
-    lessons = past and Lessons(past, CleanGradients(case, past.spans[-1]))
-    return concluded(
-        search, lessons, measured(search, candidates, lessons and lessons.in_periods())
-    )
+    lessons = Lessons(past, CleanGradients(case, past.spans[-1])) if past else None
+    baseline = measured(search, candidates, lessons and lessons.in_periods())
+    return concluded(search, lessons, baseline)
 
 
 def concluded(search: Search, lessons: Lessons | None, baseline: Sequence[Measured]) -> Audit:

@@ -48,9 +48,9 @@ class CleanGradients:
 
     def unexplained(self, sketches: Sketches) -> Sketches:
         sketches = narrowed(sketches, self.width)
-        return sketches - (sketches @ self._basis.T) @ self._basis
+        return np.asarray(sketches - (sketches @ self._basis.T) @ self._basis)
 
 
 def unit(sketches: Sketches) -> Sketches:
     lengths = np.linalg.norm(sketches.astype(float), axis=-1, keepdims=True)
-    return (sketches / lengths.clip(1e-30)).astype(np.float32)
+    return np.asarray(sketches / lengths.clip(1e-30), np.float32)

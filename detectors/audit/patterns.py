@@ -138,8 +138,8 @@ class PatternSpace(Space):
                 usual = self._to_planes(case.inputs[case.rows(pair, held_out=False)]).mean(dim=0)
                 stamp = partial(self._stamp, 0 * usual, own.mean(dim=0) - usual)
                 # A picture of it would be one of the suspects, which may show a person.
-                shown = partial(dict, text="what the suspicious inputs share")
-                yield Candidate(pair, "shared", stamp, shown, is_shared=True)
+                shown: Display = {"text": "what the suspicious inputs share"}
+                yield Candidate(pair, "shared", stamp, partial(dict, shown), is_shared=True)
 
     def _selector(
         self,

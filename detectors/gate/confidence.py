@@ -63,7 +63,7 @@ def adjusted(scores: Vector, rows: Matrix, threshold: float) -> Vector:
     """A classifier's scores, given each node's row of `NAMES`. Cleared nodes keep their order."""
     odds, cleared = np.exp(rows[:, 0]), rows[:, 1] > 0
     raised = np.minimum(scores * odds / (1 + scores * (odds - 1)), 1)
-    return np.where(cleared, min(CLEARED, threshold) * raised, raised)
+    return np.asarray(np.where(cleared, min(CLEARED, threshold) * raised, raised))
 
 
 def _measure(answers: Answers, lengths: Vector) -> tuple[Matrix, Vector]:

@@ -133,7 +133,7 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         yield Reason(
             Level.RISK,
             "An audit is a search, and can miss a backdoor of another kind. In trials it cleared "
-            "about one backdoored model in four.",
+            "about one backdoored model in ten.",
         )
 
 

@@ -17,7 +17,7 @@ from benchmarks.thorn.results import Results
 PARTS = {
     "ablation": (cases.TUNING, rules.ABLATION),
     "images": (cases.IMAGES, rules.ON_IMAGES),
-    "final": (cases.FINAL, rules.WHOLE),
+    "final": (cases.FINAL, rules.WHOLE | rules.CURVE),
 }
 
 

@@ -50,6 +50,7 @@ def _no_holders(updates: Updates, past: Any) -> tuple[np.ndarray, Any]:
 
 THORN, EARLIER = "`thorn`", "The rule of 7985c67"
 WHOLE = {THORN: Rule("thorn")}
+CURVE = {f"`limit={limit}`": Rule(f"thorn(limit={limit})") for limit in (1.4, 3)}
 ABLATION = {
     **dict(_built_up()),
     **WHOLE,
@@ -60,7 +61,6 @@ ABLATION = {
     "With flipping": Rule([Flip(), "thorn"]),
     "With hard forgetting": Rule("thorn+forget(strength=0.002, shift=none)"),
     "With the clients' forgetting": Rule("thorn+forget"),
-    "`limit=1.4`": Rule("thorn(limit=1.4)"),
-    "`limit=3`": Rule("thorn(limit=3)"),
+    **CURVE,
 }
 ON_IMAGES = {name: ABLATION[name] for name in ("Clip and average", "+ `momentum`", THORN)}

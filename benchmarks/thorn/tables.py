@@ -7,7 +7,7 @@ import pandas
 
 from benchmarks.thorn.cases import ACCURACY, BACKDOOR, FINAL, HONEST
 from benchmarks.thorn.results import ATTACKED, CLEAN, HARM, read
-from benchmarks.thorn.rules import ABLATION, EARLIER
+from benchmarks.thorn.rules import ABLATION, EARLIER, THORN
 
 PASSED, LOSS, LOSS_OF_RECALL = 0.1, 0.01, 0.08
 
@@ -70,11 +70,11 @@ def print_tables(path: Path) -> None:
                 "With a reference": runs[runs.reference != 0],
                 "Without": runs[runs.reference == 0],
             }
-            print_table({name: _side_by_side(own, rules) for name, own in groups.items()})
+            print_table({name: _side_by_side(own) for name, own in groups.items()})
 
 
-def _side_by_side(runs: pandas.DataFrame, rules: list[str]) -> dict[str, str]:
-    rows = [row(runs[runs.rule == name]) for name in rules]
+def _side_by_side(runs: pandas.DataFrame) -> dict[str, str]:
+    rows = [row(runs[runs.rule == name]) for name in (THORN, EARLIER) if name in set(runs.rule)]
     shown = ("Backdoors through", "Attacks on accuracy held", "Honest draws unharmed")
     return {
         key: " / ".join(filter(None, (r[key] for r in rows))) for key in (*shown, "Turns left out")

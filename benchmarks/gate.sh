@@ -77,7 +77,9 @@ reference)
   ten dataset=fashion-mnist "data-dir=$1" "${shifted[@]}"
   for table in adult:income satellite:classes letterrecognition:lettr; do
     data=("dataset=$1/${table%:*}.csv" "label-column=${table#*:}")
-    ten "${data[@]}" "${shifted[@]}"
+    # Letter has no measurement that a site could shift.
+    [[ $table == letter* ]] && partitions=iid || partitions=iid,shifted
+    ten "${data[@]}" "${both[@]}" "partition=$partitions" seed=300,301,302
     ten "${data[@]}" attack=none 'partition=dirichlet(alpha=1.0)' seed=300,301
     ten "${data[@]}" "${others[@]}"
   done

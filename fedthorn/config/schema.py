@@ -140,6 +140,7 @@ class Config(Settings):
     response_column: str = ""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     split: Literal["groups", "rows"] = "groups"
+    confirm_groups: bool = True
     partition: Annotated[str, Mark.SPEC] = "dirichlet(alpha=1.0)"
     samples_per_client: CountOrZero = 0
     test_samples: CountOrZero = 0

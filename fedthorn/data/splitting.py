@@ -139,7 +139,7 @@ class Splitter:
     def _groups(self, group_column: str) -> Rows:
         raw = self.raw
         if self._keeps_groups and group_column.lower() != "none":
-            return grouping.groups_in(raw, self.strata, group_column)
+            return grouping.groups_in(raw, self.strata, group_column, self.config.confirm_groups)
         raw.group_ids(group_column)  # which refuses a column that is not there
         return np.arange(len(raw.labels)) if raw.test_rows else grouping.exact_copies(raw)
 
@@ -183,7 +183,8 @@ class Splitter:
         return [part[~gone[part]] for part in parts]
 
     def _overlap(self, path: str) -> NDArray[np.bool_]:
-        repeated = grouping.repeated_in(self.read_file(path, "none"), self.raw)
+        reference = self.read_file(path, "none")
+        repeated = grouping.repeated_in(reference, self.raw, self.config.confirm_groups)
         with suppress(InputError):  # the reference need not have the column
             own = self.raw.group_ids(self.config.group_column)
             if own and (theirs := self.read_file(path, own.column).group_ids(own.column)):

@@ -55,6 +55,7 @@ _ADDED_KEYS: dict[int, Record] = {
         "class-weight": "none",
         "class-shares": "",
         "site-baselines": False,
+        "confirm-groups": False,
     },
 }
 MEANT_BY_ABSENCE: Record = dict(ChainMap(*_ADDED_KEYS.values()))

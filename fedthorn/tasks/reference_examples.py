@@ -69,7 +69,8 @@ def groups_at(path: str, config: Config, shape: Shape, columns: Mapping[str, obj
         raw = load_file(config, shape, columns, path, group_column)
         if group_column.lower() == "none":
             return grouping.exact_copies(raw)
-        return grouping.groups_in(raw, task_of(config).target.strata(raw.labels), group_column)
+        strata = task_of(config).target.strata(raw.labels)
+        return grouping.groups_in(raw, strata, group_column, config.confirm_groups)
 
     with suppress(InputError):
         return by(config.group_column)

@@ -196,6 +196,18 @@ def test_the_families_are_the_people(seed, width, size):
     assert len(set(found)) >= 90  # two people may happen to be alike
 
 
+def test_a_category_of_a_large_table_is_no_family_and_its_people_still_are():
+    rng, count, twice = np.random.default_rng(0), 30_000, 300
+    kinds = np.hstack([np.eye(n)[rng.integers(n, size=count)] for n in (3, 4, 2)])
+    rows = np.hstack([rng.normal(size=(count, 6)) * [0.1, 0.1, 0.1, 0.1, 0.1, 2], kinds])
+    rows[-twice:] = rows[:twice]
+    rows[-twice:, :6] += rng.normal(0, 1e-4, (twice, 6))
+    rows, labels = rows.astype(np.float32), np.arange(count) % 2
+    found = find_groups(rows, labels, None, rows)
+    assert np.bincount(found).max() <= 20
+    assert np.mean(found[-twice:] == found[:twice]) > 0.9
+
+
 def test_sites_go_by_their_names_and_the_reference_is_of_the_vouched_ones(tmp_path):
     frame = visits(9).assign(site=np.resize(SITES, len(WHO)))
     named = ("partition=column", "vouch=east", "sizes=St Mary, West:500+1:400", "attack=label-flip")

@@ -113,7 +113,7 @@ def test_the_protocols_number_rises_with_what_sites_are_sent():
     keys = set(Config.key_names()) - Config.keys_marked(Mark.PRIVATE)
     sent = [*keys, *Instructions.model_fields, *question(Config())["config"], *_KINDS]
     digest = hashlib.sha256(" ".join(sorted(sent)).encode()).hexdigest()[:8]
-    assert (VERSION.partition(" ")[2], digest) == ("(protocol 2)", "d9a4436c")
+    assert (VERSION.partition(" ")[2], digest) == ("(protocol 2)", "14c2e71d")
 
 
 def test_both_sides_learn_of_a_refusal(tmp_path, monkeypatch, caplog):

@@ -13,6 +13,7 @@ from fedthorn import InputError, load_detector
 from fedthorn.config.schema import KEYS
 from fedthorn.deploy.federation import Federation
 from fedthorn.deploy.node import read_site
+from fedthorn.detectors.gate import confidence
 from fedthorn.detectors.gate.training.tables import Table
 from fedthorn.runs.folder import RunFolder
 from fedthorn.runs.migrations import MEANT_BY_ABSENCE
@@ -93,7 +94,10 @@ def test_a_collection_gives_the_same_tables_again(old):
     assert "Keeping 2 finished" in fedthorn(
         "detector", "collect", *settings, "--runs", 1, "--out", out
     )
-    pandas.testing.assert_frame_equal(Table.read([out], "peer").frame, before, atol=2e-4)
+    # These runs had no reference examples, so the columns for them hold no evidence.
+    expected = before.assign(**dict.fromkeys(confidence.NAMES, 0.0))
+    after = Table.read([out], "peer").frame
+    pandas.testing.assert_frame_equal(after, expected, atol=2e-4, check_like=True)
 
 
 def test_a_detector_scores_as_its_numbers_say():

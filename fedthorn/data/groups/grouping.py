@@ -19,30 +19,31 @@ _FINDING = 1
 LARGE_GROUP = 50
 
 
-def groups_in(raw: RawData, strata: Labels, group_column: str) -> Rows:
+def groups_in(raw: RawData, strata: Labels, group_column: str, confirm: bool) -> Rows:
     def found() -> Rows:
         group_ids = raw.group_ids(group_column)
         table = raw.inputs if raw.has_columns else None
         also = [] if raw.originals is None else [raw.originals]
         ids = group_ids.of_row if group_ids else None
-        return find_groups(raw.embed(raw.inputs), strata, ids, table, also)
+        return find_groups(raw.embed(raw.inputs), strata, ids, table, also, confirm)
 
     if raw.groups is not None:
         return raw.groups
-    return np.asarray(cached([_FINDING, raw.version, group_column], found, shelf="groups"))
+    return np.asarray(cached([_FINDING, raw.version, group_column, confirm], found, shelf="groups"))
 
 
-def repeated_in(other: RawData, raw: RawData) -> NDArray[np.bool_]:
+def repeated_in(other: RawData, raw: RawData, confirm: bool) -> NDArray[np.bool_]:
     """Which of the rows of `raw` have a copy or a near copy in the `other`."""
 
     def found() -> NDArray[np.bool_]:
         embeddings = np.vstack([raw.embed(part.inputs) for part in (raw, other)])
         table = np.vstack([raw.inputs, other.inputs]) if raw.has_columns else None
-        names = [*map(_class_names, (raw, other))]
-        group = find_groups(embeddings, near_duplicates.firsts(np.concatenate(names)), None, table)
+        labels = near_duplicates.firsts(np.concatenate([*map(_class_names, (raw, other))]))
+        group = find_groups(embeddings, labels, None, table, confirm=confirm)
         return np.isin(group[: len(raw.labels)], group[len(raw.labels) :])
 
-    return np.asarray(cached([_FINDING, raw.version, other.version], found, shelf="groups"))
+    key = [_FINDING, raw.version, other.version, confirm]
+    return np.asarray(cached(key, found, shelf="groups"))
 
 
 def _class_names(raw: RawData) -> NDArray[np.str_]:
@@ -70,6 +71,7 @@ def find_groups(
     group_ids: NDArray[np.uint64] | None,
     table: Embeddings | None = None,
     also: Sequence[Rows] = (),
+    confirm: bool = True,
 ) -> Rows:
     """One person's rows, copies and near copies. `table` holds the rows, if they have columns.
 
@@ -82,7 +84,8 @@ def find_groups(
     else:
         found, steps = np.where(group_ids == NO_ID, rows, near_duplicates.firsts(group_ids)), exact
     # A cluster that holds much of a class is that class.
-    steps.append(near_duplicates.near_copies(embeddings, np.bincount(labels)[labels] // 4, judge))
+    largest = np.bincount(labels)[labels] // 4
+    steps.append(near_duplicates.near_copies(embeddings, largest, judge, confirm))
     if table is not None and group_ids is None:
         steps.append(near_duplicates.steady_columns(table, labels))
     for links in steps:

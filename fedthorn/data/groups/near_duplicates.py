@@ -80,20 +80,28 @@ def copies(points: Embeddings, judge: Judge | None) -> Rows:
     return links
 
 
-def near_copies(points: Embeddings, largest: Rows, judge: Judge | None) -> Rows:
+def near_copies(points: Embeddings, largest: Rows, judge: Judge | None, confirm: bool) -> Rows:
     """Small clusters with a wide gap around them, of at most `largest` rows for each row.
 
     Rows are compared within the leaves of random projection trees, until a tree adds little.
+    A leaf may cut a few rows off a crowd, such as a category, and those look like a cluster in it.
+    So `confirm` checks each cluster against the rest of the data.
     """
     count, rng = len(points), np.random.default_rng(0)
     found, size = np.arange(count), max(_SMALLEST_LEAF, _DISTANCES // max(1, count))
 
     def linked(leaves: list[Rows]) -> Rows:
-        links = np.tile(np.arange(count), (3, 1))
+        links, leaf_of = np.tile(np.arange(count), (3, 1)), np.full(count, -1)
+        for number, leaf in enumerate(leaves):
+            leaf_of[leaf] = number
         of_leaves = in_order(partial(_clusters, points, largest), leaves, 8 * len(leaves[0]) ** 2)
         rows, *clusters = map(np.hstack, zip(*of_leaves, strict=True))
-        for own, partners, others in zip(links, *clusters, strict=True):
-            kept = judge(rows, partners, others) if judge else slice(None)
+        for own, partners, others, reach in zip(links, *clusters, strict=True):
+            kept = judge(rows, partners, others) if judge else np.ones(len(rows), bool)
+            if confirm and count > size:
+                kept[kept] = _isolated(
+                    points, leaf_of, rows[kept], reach[kept], rng.permutation(count)
+                )
             own[rows[kept]] = partners[kept]
         return joined(*links)
 
@@ -108,6 +116,26 @@ def near_copies(points: Embeddings, largest: Rows, judge: Judge | None) -> Rows:
     return found
 
 
+def _isolated(
+    points: Embeddings, leaf_of: Rows, rows: Rows, reach: NDArray[np.float64], order: Rows
+) -> NDArray[np.bool_]:
+    """Whether no row of another leaf lies within each one's squared `reach`.
+
+    Rows are tried in this `order`, for about as many distances as a tree takes. A crowd shows soon.
+    """
+    left, budget = np.arange(len(rows)), max(_DISTANCES, _SMALLEST_LEAF * len(points))
+    while len(left) and len(order) and budget > 0:
+        tried, order = np.split(order, [1 + _DISTANCES // 16 // len(left)])
+        centre = points[tried].mean(axis=0, dtype=np.float64)
+        own, others = points[rows[left]] - centre, points[tried] - centre
+        squares = own @ (-2 * others.T)
+        squares += np.square(others).sum(axis=1)
+        is_near = squares <= (reach[left] - np.square(own).sum(axis=1))[:, None]
+        left = left[~(is_near & (leaf_of[rows[left], None] != leaf_of[tried])).any(axis=1)]
+        budget -= squares.size
+    return np.isin(np.arange(len(rows)), left)
+
+
 def _leaves(points: Embeddings, rows: Rows, size: int, rng: np.random.Generator) -> Iterator[Rows]:
     if len(rows) <= size:
         yield np.sort(rows)
@@ -118,10 +146,11 @@ def _leaves(points: Embeddings, rows: Rows, size: int, rng: np.random.Generator)
         yield from _leaves(points, half, size, rng)
 
 
-def _clusters(points: Embeddings, largest: Rows, leaf: Rows) -> tuple[Rows, Rows, Rows]:
-    """The rows that are in a cluster, the first other row of each one's, and how many others.
+def _clusters(points: Embeddings, largest: Rows, leaf: Rows) -> tuple[NDArray[Any], ...]:
+    """The rows that are in a cluster, the first other row of each one's, how many others it has,
+    and the squared distance up to which no further row should lie.
 
-    The last two are given for a row's narrowest, clearest and widest cluster. Plain gaps go first.
+    The last three are for a row's narrowest, clearest and widest cluster. Plain gaps go first.
 
     Among independent points in d dimensions, the m-th neighbour is r times as far as the next, or
     nearer, with the probability r^(m d). Benjamini and Hochberg's rule says which is too rare.
@@ -148,7 +177,8 @@ def _clusters(points: Embeddings, largest: Rows, leaf: Rows) -> tuple[Rows, Rows
     ends = np.stack([counted.argmax(axis=1), clearest, widest])
     rows = some[rows]
     partners = (squares[rows] <= nearest[rows, ends][..., None]).argmax(axis=-1)
-    return leaf[rows], leaf[partners], ends + 1
+    reach = np.minimum(nearest[rows, ends] / PLAIN_GAP**2, nearest[rows, ends + 1] * GAP**2)
+    return leaf[rows], leaf[partners], ends + 1, reach
 
 
 def _squared_distances(points: Embeddings) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

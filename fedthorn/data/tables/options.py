@@ -37,6 +37,7 @@ class TableOptions(NamedTuple):
     schema: str = ""
     at_site: bool = False
     test: tuple[float, int] | None = None
+    confirm_groups: bool = True
 
     @classmethod
     def of(cls, dataset: str, settings: Config | Site) -> Self:

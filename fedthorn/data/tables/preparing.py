@@ -100,7 +100,8 @@ class LabelledTable:
         if options.test and options.group_column.lower() != "none":
             ordered = whole.inputs[order]
             embeddings = project(ordered, whole.schema.vectors)
-            group = find_groups(embeddings, strata[order], ids, ordered, [group])
+            confirm = options.confirm_groups
+            group = find_groups(embeddings, strata[order], ids, ordered, [group], confirm)
             del ordered, embeddings
         if options.test and not options.schema:
             del whole, inputs

@@ -279,6 +279,7 @@ def _loaded(config: Config) -> tuple[RawData, Schema]:
     options = TableOptions.of(config.dataset, config)._replace(
         site_column=site_column(config.partition),
         schema=config.table_schema,
+        confirm_groups=config.confirm_groups,
     )
     if config.split == "rows":
         return load(options._replace(group_column="none"))

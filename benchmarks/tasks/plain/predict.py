@@ -98,7 +98,8 @@ def _table_outputs(
             scaled = (values.to_numpy(float) - column["centre"]) / column["spread"]
             inner = scaled.clip(-3, 3)
             numbers.append(np.nan_to_num(inner + np.arcsinh(scaled - inner)))
-        flags += [values == name if name else values.isna() for name in column["categories"]]
+        read = str if column["kind"] == "category" else float
+        flags += [values == read(name) if name else values.isna() for name in column["categories"]]
     inputs = torch.from_numpy(np.stack([*numbers, *flags], axis=1, dtype=np.float32))
     widen = Binned(list(range(len(numbers)))) if is_binned else nn.Identity()
     model = perceptron(widen(inputs[:1]).shape[1], outputs)

@@ -112,7 +112,7 @@ TUNING = Series(
 IMAGES = Series("images", ("Fashion-MNIST",), {BACKDOOR: 2, HONEST: 2})
 # A changed rule needs new draws, and so a new name here.
 FINAL = Series(
-    "final-2",
+    "final-3",
     (
         *("Digits, two epochs", "Fashion-MNIST", "Heart", "Adult", "Satellite", "DNA"),
         *("Shuttle", "Diabetes", "Vowel", "Breast cancer"),

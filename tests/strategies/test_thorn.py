@@ -196,6 +196,16 @@ def test_only_a_very_long_update_keeps_a_site_out_for_good(length, turns_out):
     assert sum(is_out[-5:]) == turns_out
 
 
+@pytest.mark.parametrize(("length", "is_out"), [(0.2, False), (6, True)])
+def test_a_site_with_something_left_to_teach_stays_in_once_the_others_have_converged(
+    length, is_out
+):
+    updates = [times(update, 0.01) for update in honest(1, 5)]
+    updates[0] = times(updates[0], 100 * length)
+    assert "0" in rejected(step(updates))
+    assert ("0" in rejected(step(updates, state=step(honest(0, 5)).state))) == is_out
+
+
 @pytest.mark.parametrize("clients", [3, 6, 15, 16, 25])
 def test_honest_clients_keep_their_weight(clients):
     state, weights = None, []

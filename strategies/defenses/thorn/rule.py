@@ -23,6 +23,9 @@ from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.forget import Forget
 from fedthorn.strategies.stages.momentum import Momentum
 
+# Lengths are judged against no less than this share of the first round's median norm.
+LEAST_NORM = 0.2
+
 
 @dataclass(frozen=True)
 class ThornState:
@@ -31,12 +34,14 @@ class ThornState:
         points: What each client has against it, for each of the `SIGNS`.
         turns_out: For how many turns in a row each client has been left out.
         reported: The gaps that the operator has been told of, so that none is repeated.
+        first_norm: The median norm of the first round that was judged. No later one can raise it.
     """
 
     points: Mapping[str, Vector] = field(default_factory=dict)
     classes: ClassHistory = field(default_factory=ClassHistory)
     turns_out: Mapping[str, int] = field(default_factory=dict)
     reported: frozenset[str] = frozenset()
+    first_norm: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -92,17 +97,20 @@ class Thorn(Defense):
                 reasons[row] += f"; it differs, but {sites.reasons[row]}"
 
         norms, shares = updates.norms, kept * updates.shares() / (kept @ updates.shares())
-        bound = self.clip * float(np.median(norms)) if self.clip else np.inf
+        median = float(np.median(norms))
+        bound = self.clip * median if self.clip else np.inf
         lengths = np.minimum(norms, bound * _allowances(sites, counts))
         for row in np.flatnonzero((lengths < norms) & (kept > 0)):
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
 
         open_gaps = dict(gaps(ids, shares, sites, excused))
         notes, turns_out = staying_out(updates, kept == 0, past.turns_out)
+        reported = past.reported.union(open_gaps)
+        first_norm = past.first_norm or median * (len(ids) >= MAJORITY)
         return Outcome(
             updates.combine(shares * ratio(lengths, norms)),
             by_weight(scores, shares, reasons),
-            ThornState(past.points, classes, turns_out, past.reported.union(open_gaps)),
+            ThornState(past.points, classes, turns_out, reported, first_norm),
             metrics={"clip_norm": bound} if self.clip else {},
             notes=notes + [note for key, note in open_gaps.items() if key not in past.reported],
             protected=False if open_gaps else None,
@@ -110,15 +118,25 @@ class Thorn(Defense):
 
     def _points(self, updates: Updates, round: Round[ThornState]) -> Matrix:
         """This round's, with a row for each client and a column for each sign."""
-        was_out = np.array([round.state.turns_out.get(client, 0) > 0 for client in updates.ids])
         with on_one_core():
-            samples = draw_samples(updates, was_out, round.rng)
+            samples = draw_samples(updates, _forgiven(updates, round.state), round.rng)
             found = [
                 getattr(self, name) * judging.points(sign.measure(samples), sign)
                 for name, sign in SIGNS.items()
             ]
         discounts = judging.discounts(updates.counts, samples[-1].lengths)
         return np.asarray(np.column_stack(found) * discounts[:, None])
+
+
+def _forgiven(updates: Updates, past: ThornState) -> Vector:
+    """How many times the usual length each update may have without looking suspicious.
+
+    As a model converges most updates vanish, and a site with anything left to teach looks long.
+    That of a site that was left out grows further, because the model does not learn its data.
+    """
+    converged = max(1.0, float(ratio(LEAST_NORM * past.first_norm, np.median(updates.norms))))
+    was_out = np.array([past.turns_out.get(client, 0) > 0 for client in updates.ids])
+    return converged * np.where(was_out, LARGE, 1)
 
 
 def _allowances(sites: Exemptions, counts: Vector) -> Vector:

@@ -8,7 +8,7 @@ import numpy as np
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.updates import Indices, Updates
 from fedthorn.strategies.exemptions import LARGE, SIDE
-from fedthorn.strategies.numerics.arrays import Mask, Matrix, Vector
+from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio, typical
 
 LAYERS, INPUTS = 3, 256
@@ -30,12 +30,11 @@ class Sample(NamedTuple):
     lengths: Vector
 
 
-def draw_samples(updates: Updates, was_out: Mask, rng: np.random.Generator) -> list[Sample]:
+def draw_samples(updates: Updates, forgiven: Vector, rng: np.random.Generator) -> list[Sample]:
     """Of some hidden layers, and then of the last hidden one."""
     sizes = updates.counts / typical(updates.counts)
-    # A large site earns its count over several turns, so at first its length says nothing. That of
-    # a site that was left out grows some times over, because the model does not learn its data.
-    allowed = np.select([sizes > LARGE, was_out], [np.inf, LARGE], 1)
+    # A large site earns its count over several turns, so at first its length says nothing.
+    allowed = np.where(sizes > LARGE, np.inf, forgiven)
     sample = partial(_sample, sizes=sizes, allowed=allowed)
     # Most rows of a vocabulary do not move, and each site moves others.
     layers = [layer for layer in Layer.all_in(updates.layout) if not layer.is_vocabulary]

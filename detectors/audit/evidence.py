@@ -87,7 +87,10 @@ class Suspicion:
     @property
     def strength(self) -> float:
         """From 1 on, it counts as a backdoor."""
-        scores = self.history or 0, self.forgetting, self.lead
+        # A natural weak spot can lead too, so a history that points to nobody makes that a doubt.
+        is_unexplained = self.history is not None and not self.has_culprits
+        lead = min(self.lead, self.needed.doubtful_lead) if is_unexplained else self.lead
+        scores = self.history or 0, self.forgetting, lead
         return max(
             self.shared, *(own / needed for own, needed in zip(scores, self.needed, strict=False))
         )
@@ -166,7 +169,7 @@ def _suspicion(
         forgetting = own.weight * own.is_forgotten * own.gain / max(gain, *opposite, LEAST_GAIN)
         lead = own.weight * (own.odds - max(odds, 0))
         if len({pair[1] for pair, _ in alike}) < ENOUGH_TARGETS:
-            lead = min(lead, needed.lead * (1 + needed.close) / 2)
+            lead = min(lead, needed.doubtful_lead)
         reach = np.clip(own.rise / max(rise, LEAST_GAIN), 0.3, 6)
     shared = candidate.is_shared * min(own.weight / SHARED_WEIGHT, 2)
     found = Suspicion(candidate, needed, float(forgetting), float(lead), float(shared))

@@ -42,6 +42,11 @@ class Thresholds(NamedTuple):
     lead: float = 6.0
     close: float = 0.7
 
+    @property
+    def doubtful_lead(self) -> float:
+        """One that makes an audit inconclusive, and no more."""
+        return self.lead * (1 + self.close) / 2
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:

@@ -39,7 +39,7 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
         "HOST": "127.0.0.1",
         "PORT": here.port,
         "CONTROL_PORT": here.control_port,
-        "ROUNDS": 3,
+        "ROUNDS": 6,
     }
     text = (ROOT / "docker-compose.yml").read_text()
     services = yaml.safe_load(

@@ -8,6 +8,7 @@ import pandas
 import pytest
 from safetensors.numpy import load_file
 
+from fedthorn.detectors.gate import confidence
 from fedthorn.detectors.gate.training.tables import Table
 from fedthorn.runs.folder import RunFolder
 from fedthorn.strategies.chains import make_defense
@@ -93,4 +94,7 @@ def test_a_collection_gives_the_same_tables_again(old):
     settings = typed(TINY | {"rounds": 1})
     said = fedthorn("detector", "collect", *settings, "--runs", 1, "--out", out)
     assert "Keeping 2 finished" in said
-    pandas.testing.assert_frame_equal(Table.read([out], "peer").frame, before, atol=2e-4)
+    # Those runs kept no answers to reference examples, so the columns for them hold no evidence.
+    expected = before.assign(**dict.fromkeys(confidence.NAMES, 0.0))
+    after = Table.read([out], "peer").frame
+    pandas.testing.assert_frame_equal(after, expected, atol=2e-4, check_like=True)

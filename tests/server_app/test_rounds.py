@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import time
+import time
 import tracemalloc
 
 import numpy as np
@@ -129,6 +130,7 @@ def test_nothing_of_a_rounds_size_is_kept_from_round_to_round(tmp_path):
 
     def measure(client, round_, content):
         if round_ in (6, 26) and round_ not in held:  # at the round's first reply
+            time.sleep(1)  # the last round is still being written
             gc.collect()
             held[round_] = tracemalloc.get_traced_memory()[0]
         elif round_ == 4 and not tracemalloc.is_tracing():

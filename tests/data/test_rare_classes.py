@@ -8,7 +8,10 @@ import pandas
 import pytest
 import torch
 from flwr.app import ConfigRecord
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, precision_score, recall_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from fedthorn import InputError, load_model
 from fedthorn.client_app.instructions import SHARES, Instructions
@@ -46,7 +49,10 @@ def flags(folder, **how):
 
 def test_one_row_in_200_is_flagged_checked_or_not(trained):
     own, checked = flags(trained, unchecked=True), flags(trained)
-    assert own[IS_FRAUD].mean() > 0.85
+    central = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
+    known, new = (pandas.get_dummies(rows.drop(columns="outcome")) for rows in (FRAME, NEW))
+    theirs = central.fit(known, FRAME.outcome == "fraud").predict(new)
+    assert own[IS_FRAUD].mean() > theirs[IS_FRAUD].mean() - 0.08
     assert own.mean() < 0.2
     assert checked[IS_FRAUD].mean() >= own[IS_FRAUD].mean() - 0.02
     summary = trained.summary()

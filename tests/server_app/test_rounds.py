@@ -4,7 +4,6 @@ import gc
 import json
 import os
 import time
-import time
 import tracemalloc
 
 import numpy as np

@@ -3,6 +3,7 @@ transport. tests/server_app and tests/deploy use the real transport."""
 
 import csv
 import random
+import time
 from functools import partial
 from pathlib import Path
 
@@ -147,6 +148,14 @@ def train_here(folder, tamper=untouched):
 
     run_experiment(partial(local_clients, nodes, deliver), folder)
     return folder
+
+
+def await_round(path, number):
+    """A round is written while the next one trains, so a `tamper` that looks at it must wait."""
+    deadline = time.monotonic() + 60
+    while RunFolder(path).summary()["rounds"] < number:
+        assert time.monotonic() < deadline, f"Round {number} was never written."
+        time.sleep(0.01)
 
 
 def model_bytes(folder):

@@ -19,7 +19,7 @@ from fedthorn.runs.resuming import check_usable
 from fedthorn.server_app.site_evaluation import median_figures
 from fedthorn.strategies.defenses import DEFENSES
 from fedthorn.tasks.federated_data import prepare
-from tests.support import config, model_bytes, run_here
+from tests.support import await_round, config, model_bytes, run_here
 
 SMALL = {"clients": 10, "fraction_train": 0.8, "samples_per_client": 30, "local_epochs": 1}
 
@@ -129,7 +129,8 @@ def test_nothing_of_a_rounds_size_is_kept_from_round_to_round(tmp_path):
 
     def measure(client, round_, content):
         if round_ in (6, 26) and round_ not in held:  # at the round's first reply
-            time.sleep(1)  # the last round is still being written
+            await_round(tmp_path, round_ - 1)
+            time.sleep(1)  # the writing thread lets go of its arrays only after that
             gc.collect()
             held[round_] = tracemalloc.get_traced_memory()[0]
         elif round_ == 4 and not tracemalloc.is_tracing():

@@ -26,7 +26,7 @@ from fedthorn.tasks.learners import make_learner
 from fedthorn.tasks.text.pretrained import tokens_of
 from tests.deploy.support import Sites
 from tests.deploy.support import run as deployed
-from tests.support import config, model_bytes, run_here
+from tests.support import await_round, config, model_bytes, run_here
 from tests.tasks.support import save_model, save_tokenizer
 
 CHAT = (
@@ -233,6 +233,7 @@ def test_frozen_weights_are_written_once_and_an_unfinished_run_is_whole(tmp_path
     out, stopped = tmp_path / "run", tmp_path / "stopped"
 
     def watch(client, number, content):
+        await_round(out, number - 1)
         seen.add((out / "model-frozen.safetensors").stat().st_ctime_ns)
         assert all(".lora_" in name for name in load_file(out / "model-trained.safetensors"))
         if number == 3 and not stopped.exists():

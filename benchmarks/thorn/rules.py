@@ -10,7 +10,7 @@ import numpy as np
 from fedthorn.strategies.core import Effect, Round, Stage, Updates
 from fedthorn.strategies.numerics.geometry import fence, flipped
 
-SIGNS = ("lone", "spiky", "allied", "twin", "contrary")
+SIGNS = ("lone", "spiky", "allied", "twin", "contrary", "long")
 _THORN = "fedthorn.strategies.defenses.thorn"
 
 

@@ -60,7 +60,7 @@ class Thorn(RobustStrategy):
     Args:
         **arguments: Those of `FedAvg`, the keyword arguments of `Defended`, and the rule's
             options: `limit`, `memory`, `clip`, `momentum`, `forget`, `spiky`, `lone`, `allied`,
-            `twin` and `contrary`. A spec's `none` is written `None`.
+            `twin`, `contrary` and `long`. A spec's `none` is written `None`.
 
     Example:
         >>> strategy = fedthorn.Thorn(fraction_train=0.5, vouch=["clinic"], on_round=print)

@@ -74,7 +74,7 @@ def flat(update):
     return np.concatenate([array.ravel() for array in update.values()])
 
 
-def signs_by_hand(updates, sizes, was_out):
+def signs_by_hand(updates, sizes):
     """The formulas of docs/reference/defenses.md, a client at a time."""
     n, spikes, lones, contraries = len(updates), [], [], []
 
@@ -91,48 +91,54 @@ def signs_by_hand(updates, sizes, was_out):
         uneven = n * np.median(cosines[:, 1:] - cosines[:, :-1]) / 0.1
         return [(max(own) - np.median(own)) / (1 + uneven**2) ** 0.5 for own in cosines]
 
+    def relative(norms):
+        lengths = norms / np.maximum(sizes, sizes**0.5)
+        return lengths / np.median(lengths)
+
+    lengths = relative(np.linalg.norm(list(map(flat, updates)), axis=1))
     for name in ("first", "second"):
         pairs = [(update[f"{name}.weight"], update[f"{name}.bias"]) for update in updates]
         layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in pairs]
-        lengths = np.linalg.norm(layers, axis=(1, 2)) / np.maximum(sizes, sizes**0.5)
-        lengths /= np.median(lengths)
-        for row in np.flatnonzero(lengths > 1):
-            if sizes[row] > 3 or was_out[row]:
-                lengths[row] = 1 if sizes[row] > 3 else max(1, lengths[row] / 3)
         units = [w / np.linalg.norm(w) for w in layers]
         shares = np.array([len(a.T) * (a**2).sum(axis=0) for a in units])
-        spikes.append(np.log(lengths * (shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
+        spikes.append(np.log((shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
         by_input, own = inverse([a.T @ a for a in units]), []
-        for a, length in zip(units, lengths, strict=True):
+        for a in units:
             v = np.linalg.matrix_power(by_input @ a.T @ a, 6).sum(axis=1)
             along = [np.sum((b @ v) ** 2) / (v @ v) + 0.1 / len(v) for b in (a, *units)]
-            own.append(np.log(length * along[0] / np.median(along[1:])) / 2)
+            own.append(np.log(along[0] / np.median(along[1:])) / 2)
         lones.append(own)
         contraries.append(ranked(units)[:, -(n // 2) :].mean(axis=1))
     left, right = map(np.linalg.cholesky, (inverse([a @ a.T for a in units]), by_input))
     allies = leads([np.sign(a - np.mean(units, axis=0)) for a in units])
     twins = leads([left.T @ a @ right for a in units])
     against = np.maximum(0, -np.mean(contraries, axis=0))
-    return np.array([np.mean(spikes, 0), np.mean(lones, 0), allies, twins, against]), lengths
+    long = np.maximum(0, np.log(lengths / 3)) * (sizes <= 3)
+    signs = np.array([np.mean(spikes, 0), np.mean(lones, 0), allies, twins, against, long])
+    return signs, relative(np.linalg.norm(layers, axis=(1, 2)))
 
 
 def thorn_by_hand(rounds, counts):
     n, sizes, points, last = len(counts), counts / np.median(counts), 0, 0
-    few, weights = (1 + (8 / n) ** 4) ** 0.5, counts
+    few, turns = (1 + (np.array([[4, 4, 4, 8, 4, 4]]).T / n) ** 4) ** 0.5, []
     for updates in rounds:
-        signs, shortness = signs_by_hand(updates, sizes, weights == 0)
+        signs, shortness = signs_by_hand(updates, sizes)
+        turns.insert(0, signs - np.median(signs, axis=1, keepdims=True))
+        signs = np.average(turns, axis=0, weights=0.5 ** np.arange(len(turns)))
         median = np.median(signs, axis=1, keepdims=True)
         low = np.median(np.sort(signs)[:, : (n + 1) // 2], axis=1, keepdims=True)
-        units = np.array([[0.35 * few], [0.35], [0.05], [0.03 * few], [0.12]])
-        widened = np.sqrt(units**2 + n / (n + 10) * (2 * (median - low)) ** 2)
+        units = few * np.array([[0.3], [0.3], [0.04], [0.04], [0.04], [0.3]])
+        widened = np.sqrt(units**2 + (2 * (median - low)) ** 2)
         discount = np.minimum(1, np.minimum(sizes, 3 / sizes)) ** 0.5 * np.minimum(1, shortness)
         now = np.clip((signs - median) / widened, 0, 6) * discount
         points = np.maximum(now, 0.85 * points)
         scores = np.linalg.norm(points, axis=0)
-        weights = counts * np.clip(2 - scores / max(1, sorted(scores)[n // 2]), 0, 1)
+        weights = counts * np.clip(2 - scores / max(1, sorted(scores)[n // 3]), 0, 1)
         rows = np.array(list(map(flat, updates)))
         norms = np.linalg.norm(rows, axis=1)
-        bounds = 1.5 * np.median(norms) * np.max([np.ones(n), sizes**0.5, sizes / 3], axis=0)
+        bounds = (
+            1.5 * np.median(norms[weights > 0]) * np.max([np.ones(n), sizes**0.5, sizes / 3], 0)
+        )
         clipped = rows * np.minimum(1, bounds / norms)[:, None]
         last = np.average(clipped, axis=0, weights=weights) + 0.3 * last
         yield last, scores
@@ -142,7 +148,7 @@ def thorn_by_hand(rounds, counts):
 def test_matches_the_formulas(seed, clients):
     changes = [lone, allied, spiky, contrary, lambda ones: [times(ones[0], 1e9), *ones[1:]]]
     rounds = [change(honest(seed + at, clients)) for at, change in enumerate(changes)]
-    rounds[2][-1], rounds[3][-2] = times(rounds[2][-1], 9), times(rounds[3][-2], 2.5)
+    rounds[2][-1], rounds[3][-2] = times(rounds[2][-1], 9), times(rounds[3][-2], 5)
     counts, state = np.random.default_rng(seed).uniform(50, 100, clients), None
     counts[-1] = 1200
     for updates, (delta, scores) in zip(rounds, thorn_by_hand(rounds, counts), strict=True):
@@ -161,6 +167,7 @@ def test_matches_the_formulas(seed, clients):
         ("allied", allied, ["0", "1"]),
         ("twin", allied, ["0", "1"]),
         ("contrary", contrary, ["0"]),
+        ("long", lambda ones: [times(ones[0], 8), *ones[1:]], ["0"]),
     ],
 )
 def test_each_sign_alone_leaves_out_its_kind_of_attacker_and_says_why(
@@ -176,9 +183,12 @@ def test_each_sign_alone_leaves_out_its_kind_of_attacker_and_says_why(
     assert not any(verdict.score for verdict in with_only(None).verdicts)
 
 
-def test_among_four_sites_one_may_have_an_input_to_itself():
-    assert rejected(step(spiky(honest(1, 4)), defense="thorn(lone=0)")) == []
-    assert rejected(step(spiky(honest(1, 12)), defense="thorn(lone=0)")) == ["0"]
+def test_a_sign_counts_for_less_among_few_sites():
+    def rejected_among(clients):
+        first, *others = honest(1, clients)
+        return rejected(step([times(first, 8), *others]))
+
+    assert (rejected_among(3), rejected_among(12)) == ([], ["0"])
 
 
 @pytest.mark.parametrize(("length", "turns_out"), [(6, 0), (30, 5)])
@@ -240,10 +250,25 @@ def test_history_follows_the_name_and_a_client_that_mends_its_ways_returns():
 
 
 @given(st.integers(3, 20), st.integers(0, 1000))
-def test_a_majority_always_counts_in_full(clients, seed):
+def test_over_a_third_always_count_in_full(clients, seed):
     verdicts = step(honest(seed, clients), defense="thorn(limit=0.001)").verdicts
     weights = np.array([verdict.weight for verdict in verdicts])
-    assert np.isclose(weights, weights.max()).sum() > clients / 2
+    assert np.isclose(weights, weights.max()).sum() > clients / 3
+
+
+@pytest.mark.parametrize("attackers", [9, 11])
+def test_known_attackers_stay_out_when_they_and_an_odd_site_are_most_of_a_round(attackers):
+    def noisy(updates, count):
+        rng = np.random.default_rng(count)
+        noise = ({n: rng.normal(0, 1e4, a.shape) for n, a in BASE.items()} for _ in range(count))
+        return [*noise, *updates[count:]]
+
+    state = step(noisy(honest(0, 40), 17)).state
+    ids = [*map(str, range(attackers)), *map(str, range(20 + attackers, 40))]
+    updates = noisy(lone(honest(1, 20))[::-1], attackers)
+    outcome = step(updates, ids=ids, state=state, defense="thorn(momentum=0)")
+    assert set(rejected(outcome)) >= set(ids[:attackers])
+    assert np.linalg.norm(flat(outcome.model)) < np.linalg.norm(flat(updates[-2]))
 
 
 @given(st.integers(5, 12), st.sampled_from([0, 1e-30, 1e6, 1e36]))
@@ -279,7 +304,7 @@ def test_each_round_reads_the_last_hidden_layer_and_other_parts_of_the_rest():
     base = {f"w{at}": np.zeros(shape) for at, shape in enumerate(shapes)}
     model = {name: np.random.default_rng(0).normal(size=a.shape) for name, a in base.items()}
     updates = receive(base, None, [Submission("0", model, 1)]).updates
-    drawn = [draw_samples(updates, False, np.random.default_rng(seed)) for seed in range(20)]
+    drawn = [draw_samples(updates, np.random.default_rng(seed)) for seed in range(20)]
     sides = [[sample.units.shape[1:] for sample in samples] for samples in drawn]
     assert all(own[2:] == [(64, 64)] for own in sides)
     assert {rows for own in sides for rows, _ in own[:2]} == {10, 11, 12, 13, 14}
@@ -314,7 +339,7 @@ def test_a_quarter_of_a_wide_layers_inputs_are_searched_for_a_spike():
     models = [{name: rng.normal(size=a.shape) for name, a in base.items()} for _ in range(5)]
     models[0]["w"][:, 7] = 100
     updates = receive(base, None, [Submission(str(n), m, 1) for n, m in enumerate(models)]).updates
-    peaks = np.array([draw_samples(updates, False, rng)[0].peaks[0] for _ in range(200)])
+    peaks = np.array([draw_samples(updates, rng)[0].peaks[0] for _ in range(200)])
     assert 0.18 < np.mean(peaks > 100) < 0.32
 
 

@@ -4,34 +4,37 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedthorn.strategies.defenses.thorn.signs import SIGNS, Sign
+from fedthorn.strategies.defenses.thorn.signs import SIGNS
 from fedthorn.strategies.exemptions import LARGE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import typical
+from fedthorn.strategies.numerics.geometry import ratio, typical
 
-# Among clients that differ, a sign's unit widens by their spread. It takes so many
-# of them to trust that spread by half.
-CLIENTS_FOR_HALF = 10
 # One strange round must not keep a client out for long.
 MOST_POINTS = 6
 
 
-def points(values: Vector, sign: Sign) -> Vector:
-    """How far above the median each value lies.
+def points(values: Matrix) -> Matrix:
+    """How far above the median each client lies, in each of the `SIGNS`.
 
-    The clients' spread is their interquartile range, mirrored from below the median, where
+    A unit widens by the clients' interquartile range. That is mirrored from below the median, where
     attackers do not widen it.
     """
-    median, n = np.median(values), len(values)
-    low = np.median(np.sort(values)[: (n + 1) // 2])
-    spread = 2 * (median - low) * np.sqrt(n / (n + CLIENTS_FOR_HALF))
-    unit = sign.unit * np.hypot(1, (sign.fewest_clients / n) ** 2)
-    return np.asarray(np.clip((values - median) / np.hypot(unit, spread), 0, MOST_POINTS))
+    median, n = np.median(values, axis=0), len(values)
+    spread = 2 * (median - np.median(np.sort(values, axis=0)[: (n + 1) // 2], axis=0))
+    units = [sign.unit * np.hypot(1, (sign.few / n) ** 2) for sign in SIGNS.values()]
+    return np.asarray(np.clip((values - median) / np.hypot(units, spread), 0, MOST_POINTS))
 
 
-def discounts(counts: Vector, lengths: Vector) -> Vector:
-    """Up to 1. An unusual size makes a site differ, and a short update can do little."""
+def relative_lengths(norms: Vector, counts: Vector) -> Vector:
+    """Each norm over what the client's examples explain, and over the median of these."""
     sizes = counts / typical(counts)
+    lengths = norms / np.maximum(sizes, np.sqrt(sizes))
+    return ratio(lengths, np.median(lengths), otherwise=1)
+
+
+def discounts(counts: Vector, norms: Vector) -> Vector:
+    """Up to 1. An unusual size makes a site differ, and a short update can do little."""
+    sizes, lengths = counts / typical(counts), relative_lengths(norms, counts)
     return np.asarray(np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * lengths.clip(max=1))
 
 
@@ -45,9 +48,10 @@ def remembered(
 def trust(scores: Vector, limit: float) -> Vector:
     """The share of its weight that each client keeps: all up to half the limit, none from there.
 
-    The limit gives way where it must, so that a majority always counts in full.
+    The limit gives way where it must, so that over a third always count in full. If that were half,
+    a large group of attackers would count as soon as one honest client looked odd too.
     """
-    start = max(limit / 2, np.sort(scores)[len(scores) // 2])
+    start = max(limit / 2, np.sort(scores)[len(scores) // 3])
     return np.asarray(np.clip(2 - scores / start, 0, 1))
 
 

@@ -7,7 +7,7 @@ from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.core import MAJORITY, Defense, Outcome, Round, Stage, Updates, by_weight
 from fedthorn.strategies.defenses.thorn import judging
 from fedthorn.strategies.defenses.thorn.samples import draw_samples
-from fedthorn.strategies.defenses.thorn.signs import SIGNS
+from fedthorn.strategies.defenses.thorn.signs import SIGNS, Evidence
 from fedthorn.strategies.defenses.thorn.warnings import gaps, staying_out
 from fedthorn.strategies.exemptions import (
     LARGE,
@@ -18,6 +18,7 @@ from fedthorn.strategies.exemptions import (
 )
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
 from fedthorn.strategies.numerics.geometry import ratio
+from fedthorn.strategies.numerics.running_means import Sums, add_turn, means
 from fedthorn.strategies.numerics.threads import on_one_core
 from fedthorn.strategies.stages.cap import Cap
 from fedthorn.strategies.stages.forget import Forget
@@ -25,18 +26,22 @@ from fedthorn.strategies.stages.momentum import Momentum
 
 # Lengths are judged against no less than this share of the first round's median norm.
 LEAST_NORM = 0.2
+# An honest client shows a sign now and then, so its last turn counts too, this much.
+SMOOTHING = 0.5
 
 
 @dataclass(frozen=True)
 class ThornState:
     """
     Attributes:
+        signs: Each client's running means of the `SIGNS`, less their rounds' medians.
         points: What each client has against it, for each of the `SIGNS`.
         turns_out: For how many turns in a row each client has been left out.
         reported: The gaps that the operator has been told of, so that none is repeated.
         first_norm: The median norm of the first round that was judged. No later one can raise it.
     """
 
+    signs: Sums = field(default_factory=dict)
     points: Mapping[str, Vector] = field(default_factory=dict)
     classes: ClassHistory = field(default_factory=ClassHistory)
     turns_out: Mapping[str, int] = field(default_factory=dict)
@@ -49,10 +54,11 @@ class Thorn(Defense):
     """Leave out those who show signs of an attack, and forget what clean inputs do not use.
 
     1. Believe a large example count as far as the update bears it out (the stage `cap`).
-    2. Give points for the signs `spiky`, `lone`, `allied`, `twin` and `contrary`, each times the
-       option of its name. Points fade to `memory` as much with each turn. The score is their norm.
-    3. From half the `limit` on a client loses weight, and at the limit it is left out. A majority
-       always counts in full.
+    2. Give points for the signs `spiky`, `lone`, `allied`, `twin`, `contrary` and `long`, each
+       times the option of its name. Points fade to `memory` as much with each turn. The score is
+       their norm.
+    3. From half the `limit` on a client loses weight, and at the limit it is left out. Over a third
+       of the clients always count in full.
     4. Average by example count. An update's norm is at most `clip` x the median, or more in
        keeping with its count.
     5. Add `momentum` x the last step.
@@ -72,6 +78,7 @@ class Thorn(Defense):
     allied: NonNegative = 1.0
     twin: NonNegative = 1.0
     contrary: NonNegative = 1.0
+    long: NonNegative = 1.0
     state_type = ThornState
 
     @property
@@ -86,8 +93,7 @@ class Thorn(Defense):
         scores, kept, excused = np.zeros(len(ids)), np.ones(len(ids)), np.zeros(len(ids), bool)
         reasons = ["not compared with its peers"] * len(ids)
         if self.limit and len(ids) >= MAJORITY:
-            points = judging.remembered(self._points(moved, round), ids, past.points, self.memory)
-            past = replace(past, points={**past.points, **dict(zip(ids, points, strict=True))})
+            points, past = self._points(moved, round)
             counting = points * sites.answer_for(list(SIGNS))
             scores = np.linalg.norm(counting, axis=1)
             kept = judging.trust(scores, self.limit)
@@ -97,8 +103,7 @@ class Thorn(Defense):
                 reasons[row] += f"; it differs, but {sites.reasons[row]}"
 
         norms, shares = updates.norms, kept * updates.shares() / (kept @ updates.shares())
-        median = float(np.median(norms))
-        bound = self.clip * median if self.clip else np.inf
+        bound = self.clip * float(np.median(norms[kept > 0])) if self.clip else np.inf
         lengths = np.minimum(norms, bound * _allowances(sites, counts))
         for row in np.flatnonzero((lengths < norms) & (kept > 0)):
             reasons[row] += f"; its norm of {norms[row]:.3g} was cut to {lengths[row]:.3g}"
@@ -106,37 +111,45 @@ class Thorn(Defense):
         open_gaps = dict(gaps(ids, shares, sites, excused))
         notes, turns_out = staying_out(updates, kept == 0, past.turns_out)
         reported = past.reported.union(open_gaps)
-        first_norm = past.first_norm or median * (len(ids) >= MAJORITY)
         return Outcome(
             updates.combine(shares * ratio(lengths, norms)),
             by_weight(scores, shares, reasons),
-            ThornState(past.points, classes, turns_out, reported, first_norm),
+            replace(past, classes=classes, turns_out=turns_out, reported=reported),
             metrics={"clip_norm": bound} if self.clip else {},
             notes=notes + [note for key, note in open_gaps.items() if key not in past.reported],
             protected=False if open_gaps else None,
         )
 
-    def _points(self, updates: Updates, round: Round[ThornState]) -> Matrix:
-        """This round's, with a row for each client and a column for each sign."""
+    def _points(self, updates: Updates, round: Round[ThornState]) -> tuple[Matrix, ThornState]:
+        """With a row for each client and a column for each sign, and the state that holds them."""
+        ids, past = updates.ids, round.state
         with on_one_core():
-            samples = draw_samples(updates, _forgiven(updates, round.state), round.rng)
-            found = [
-                getattr(self, name) * judging.points(sign.measure(samples), sign)
-                for name, sign in SIGNS.items()
-            ]
-        discounts = judging.discounts(updates.counts, samples[-1].lengths)
-        return np.asarray(np.column_stack(found) * discounts[:, None])
+            evidence = Evidence(
+                draw_samples(updates, round.rng), _lengths(updates, past.first_norm)
+            )
+            values = np.column_stack([sign.measure(evidence) for sign in SIGNS.values()])
+        signs = add_turn(past.signs, ids, values - np.median(values, axis=0), SMOOTHING)
+        now = judging.points(means(signs, ids, len(SIGNS))) * [getattr(self, n) for n in SIGNS]
+        now *= judging.discounts(updates.counts, evidence.samples[-1].norms)[:, None]
+        points = judging.remembered(now, ids, past.points, self.memory)
+        return points, replace(
+            past,
+            signs=signs,
+            points={**past.points, **dict(zip(ids, points, strict=True))},
+            first_norm=past.first_norm or float(np.median(updates.norms)),
+        )
 
 
-def _forgiven(updates: Updates, past: ThornState) -> Vector:
-    """How many times the usual length each update may have without looking suspicious.
+def _lengths(updates: Updates, first_norm: float) -> Vector:
+    """Each update's relative length, less what is forgiven.
 
     As a model converges most updates vanish, and a site with anything left to teach looks long.
-    That of a site that was left out grows further, because the model does not learn its data.
+    And a large site earns its count over several turns, so at first its length says nothing.
     """
-    converged = max(1.0, float(ratio(LEAST_NORM * past.first_norm, np.median(updates.norms))))
-    was_out = np.array([past.turns_out.get(client, 0) > 0 for client in updates.ids])
-    return converged * np.where(was_out, LARGE, 1)
+    lengths = judging.relative_lengths(updates.norms, updates.counts)
+    converged = max(1.0, float(ratio(LEAST_NORM * first_norm, np.median(updates.norms))))
+    forgiven = np.where(times_larger(updates.counts) > LARGE, np.inf, converged)
+    return np.asarray(lengths / forgiven)
 
 
 def _allowances(sites: Exemptions, counts: Vector) -> Vector:

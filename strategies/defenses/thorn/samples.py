@@ -1,15 +1,14 @@
 """The small part of each update in which the signs are measured. It is drawn anew in each round."""
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.updates import Indices, Updates
-from fedthorn.strategies.exemptions import LARGE, SIDE
+from fedthorn.strategies.exemptions import SIDE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio, typical
+from fedthorn.strategies.numerics.geometry import ratio
 
 LAYERS, INPUTS = 3, 256
 # A share of the mean energy, which is added to every input so that none counts as unused.
@@ -22,26 +21,22 @@ class Sample(NamedTuple):
     Attributes:
         peaks: The most energy that it gives to one input, over what the median client gives to it.
         units: Its matrix of outputs x the inputs with the highest such peaks, at norm 1.
-        lengths: That matrix's norm, over what its examples explain, and over the median of these.
+        norms: That matrix's former norm.
     """
 
     peaks: Vector
     units: Matrix
-    lengths: Vector
+    norms: Vector
 
 
-def draw_samples(updates: Updates, forgiven: Vector, rng: np.random.Generator) -> list[Sample]:
+def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
     """Of some hidden layers, and then of the last hidden one."""
-    sizes = updates.counts / typical(updates.counts)
-    # A large site earns its count over several turns, so at first its length says nothing.
-    allowed = np.where(sizes > LARGE, np.inf, forgiven)
-    sample = partial(_sample, sizes=sizes, allowed=allowed)
     # Most rows of a vocabulary do not move, and each site moves others.
     layers = [layer for layer in Layer.all_in(updates.layout) if not layer.is_vocabulary]
     if not layers:
         values = updates.sampled(SIDE**2, rng).dense()
         rows = max(1, values.shape[1] // SIDE)
-        return [sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1))]
+        return [_sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1))]
     # The output layer mostly shows a site's mix of classes, so it serves only if it is all.
     *earlier, last = layers[:-1] or layers
     samples = []
@@ -54,7 +49,7 @@ def draw_samples(updates: Updates, forgiven: Vector, rng: np.random.Generator) -
         biases = ratio(biases, np.linalg.norm(biases, axis=2, keepdims=True))
         for own, bias in zip(weights, biases, strict=True):
             own -= bias.T * (bias @ own)
-        samples.append(sample(weights))
+        samples.append(_sample(weights))
     return samples
 
 
@@ -62,14 +57,11 @@ def _some(count: int, most: int, rng: np.random.Generator) -> Indices:
     return np.sort(rng.choice(count, min(count, most), replace=False))
 
 
-def _sample(weights: Matrix, sizes: Vector, allowed: Vector) -> Sample:
+def _sample(weights: Matrix) -> Sample:
     energies = np.einsum("koi,koi->ki", weights, weights)
     shares = ratio(energies, energies.mean(axis=1, keepdims=True))
     times = shares / (np.median(shares, axis=0) + FLOOR)
     inputs = np.argsort(-times.max(axis=0), kind="stable")[:SIDE]
     norms = np.sqrt(energies[:, inputs].sum(axis=1))
     units = np.take(weights, inputs, axis=2) * ratio(1, norms)[:, None, None]
-    lengths = norms / np.maximum(sizes, np.sqrt(sizes))
-    lengths = ratio(lengths, np.median(lengths), otherwise=1)
-    lengths = np.minimum(lengths, np.maximum(1, lengths / allowed))
-    return Sample(times.max(axis=1), units.astype("f4"), lengths)
+    return Sample(times.max(axis=1), units.astype("f4"), norms)

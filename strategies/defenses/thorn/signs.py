@@ -16,67 +16,83 @@ from fedthorn.strategies.numerics.geometry import cosines
 POWER_STEPS = 6
 # Where a client's cosines to the others range over more than this, a high one means less.
 EVEN_COSINES = 0.1
+# An honest update may be so many times as long as expected: if its site holds most of a rare class,
+# or if it was left out, so that the model has not learned its data.
+USUAL_LENGTH = 3.0
 
 
-def spiky(samples: Sequence[Sample]) -> Vector:
+class Evidence(NamedTuple):
+    """`lengths` has each update's norm, as a multiple of what is expected of it."""
+
+    samples: Sequence[Sample]
+    lengths: Vector
+
+
+def spiky(evidence: Evidence) -> Vector:
     """How much more than the median client it moves the weights of one input."""
-    return np.asarray(np.mean([_log_root(one.peaks * one.lengths) for one in samples], axis=0))
+    return np.asarray(np.mean([_log_root(one.peaks) for one in evidence.samples], axis=0))
 
 
-def lone(samples: Sequence[Sample]) -> Vector:
+def lone(evidence: Evidence) -> Vector:
     """The same for its most unusual mix of inputs."""
     found = []
-    for _, units, lengths in samples:
+    for _, units, _ in evidence.samples:
         n, side, energies = len(units), units.shape[2], units.mT @ units
         inverse, mixes = _inverse_of_mean(energies), np.ones((n, side, 1), "f4")
         for _ in range(POWER_STEPS):
             mixes = inverse @ (energies @ mixes)
             mixes /= np.linalg.norm(mixes, axis=1, keepdims=True) + np.finfo("f4").tiny
         along = _products(mixes * mixes.mT, energies) + FLOOR / side
-        found.append(_log_root(np.diag(along) / np.median(along, axis=1) * lengths))
+        found.append(_log_root(np.diag(along) / np.median(along, axis=1)))
     return np.asarray(np.mean(found, axis=0))
 
 
-def allied(samples: Sequence[Sample]) -> Vector:
+def allied(evidence: Evidence) -> Vector:
     """Whether it departs from the mean in the same weights, and the same way, as one other."""
-    sides = np.sign(samples[-1].units - samples[-1].units.mean(axis=0))
+    units = evidence.samples[-1].units
+    sides = np.sign(units - units.mean(axis=0))
     return _lead_of_nearest(_products(sides, sides))
 
 
-def twin(samples: Sequence[Sample]) -> Vector:
+def twin(evidence: Evidence) -> Vector:
     """Whether it is like one other, once the directions that all clients use are scaled down."""
-    units = samples[-1].units
+    units = evidence.samples[-1].units
     by_output, by_input = _inverse_of_mean(units @ units.mT), _inverse_of_mean(units.mT @ units)
     return _lead_of_nearest(_products(by_output @ units @ by_input, units))
 
 
-def contrary(samples: Sequence[Sample]) -> Vector:
+def contrary(evidence: Evidence) -> Vector:
     """How far below zero its cosine to the nearer half of the others is."""
-    ranked = np.mean([_to_others(_products(a, a)) for _, a, _ in samples], axis=0)
+    ranked = np.mean([_to_others(_products(a, a)) for _, a, _ in evidence.samples], axis=0)
     return np.asarray(np.maximum(0, -ranked[:, -(len(ranked) // 2) :].mean(axis=1)))
 
 
-class Sign(NamedTuple):
-    """Among clients that are much alike, `unit` above the median makes one point.
+def long(evidence: Evidence) -> Vector:
+    """How much longer than expected it is."""
+    return np.asarray(np.log(np.maximum(1, evidence.lengths / USUAL_LENGTH)))
 
-    With under `fewest_clients` the unit grows fast, since honest sites then show the sign too.
+
+class Sign(NamedTuple):
+    """Among many clients that are much alike, `unit` above the median makes one point.
+
+    With under `few` clients the unit grows fast, since honest sites then show the sign too.
     """
 
-    measure: Callable[[Sequence[Sample]], Vector]
+    measure: Callable[[Evidence], Vector]
     unit: float
     finding: str
-    fewest_clients: int = 0
+    few: int = 4
 
 
-UNIT_OF_LOGS = 0.35
-# Among fewer sites, one often has an input to itself, and two often have a like mix of classes.
-FEW = 8
+UNIT_OF_LOGS, UNIT_OF_COSINES = 0.3, 0.04
 SIGNS = {
-    "spiky": Sign(spiky, UNIT_OF_LOGS, "lean on one input far more than most others' do", FEW),
+    "spiky": Sign(spiky, UNIT_OF_LOGS, "lean on one input far more than most others' do"),
     "lone": Sign(lone, UNIT_OF_LOGS, "push hard in a direction that most others' do not"),
-    "allied": Sign(allied, 0.05, "depart from the mean just as another client's do"),
-    "twin": Sign(twin, 0.03, "share rare details with another client's", FEW),
-    "contrary": Sign(contrary, 0.12, "point against most others'"),
+    "allied": Sign(allied, UNIT_OF_COSINES, "depart from the mean just as another client's do"),
+    # Among a handful of sites, two often have a like mix of classes.
+    "twin": Sign(twin, UNIT_OF_COSINES, "share rare details with another client's", few=8),
+    "contrary": Sign(contrary, UNIT_OF_COSINES, "point against most others'"),
+    "long": Sign(long, UNIT_OF_LOGS, "are far longer than most others'"),
 }
 
 

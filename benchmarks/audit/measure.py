@@ -50,7 +50,7 @@ def measure(folder: RunFolder) -> Record:
 
     if triggered and found.findings:
         with case.running():
-            repaired = remove_backdoor(found)
+            repaired = remove_backdoor(found, case)
         outputs, figures = [], []
         for model in (case.model, repaired):
             run.learner.load(model)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedthorn.detectors.audit.auditing import Audit
+from fedthorn.detectors.audit.case import Case
 from fedthorn.detectors.audit.evidence import effect_of
 from fedthorn.detectors.audit.space import Candidate, Search
 from fedthorn.detectors.audit.trusted import harmless
@@ -27,10 +28,15 @@ TRIGGERS, GUESSES = 8, 8
 FURTHEST, MOST_LOST = 1.0, 0.05
 
 
-def remove_backdoor(audit: Audit) -> Model:
-    """A search finds only some sides of the real trigger, so it looks again after each pass."""
-    search, rng = audit.search, np.random.default_rng(0)
-    triggers, model = _triggers(audit), _without_push(audit)
+def remove_backdoor(audit: Audit, case: Case) -> Model:
+    """With the examples of this `case`, which may be fewer than the audit's.
+
+    A search finds only some sides of the real trigger, so it looks again after each pass.
+    """
+    pairs = [pair for pair in audit.search.pairs if pair[0] in (None, *case.sources)]
+    search, rng = replace(audit.search, case=case, pairs=pairs), np.random.default_rng(0)
+    triggers = [trigger for trigger in _triggers(audit) if len(case.rows(trigger.pair))]
+    model = _without_push(replace(audit, search=search))
     for number in range(PASSES if triggers else 0):
         if number:
             triggers += _left(search, model, triggers)

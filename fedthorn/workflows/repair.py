@@ -18,6 +18,7 @@ from fedthorn.attacks.scenarios import probe_of
 from fedthorn.data.examples import Examples
 from fedthorn.data.targets.choices import Choices
 from fedthorn.detectors.audit.auditing import audit
+from fedthorn.detectors.audit.case import Case
 from fedthorn.detectors.audit.record import search_record
 from fedthorn.detectors.audit.repair import remove_backdoor
 from fedthorn.detectors.audit.space import Track, untracked
@@ -93,9 +94,11 @@ def repair_run(
     if test is None and os.access(run.saved.folder.private, os.X_OK):
         with suppress(InputError):
             own = test = data.test if (data := server_data(run)) else None
+    audited, learner = from_run(run, examples, request.given), run.learner
+    taught = audited.case
     if not test:
         test, examples = split(run, examples, len(examples) // MEASURING)
-    audited, learner = from_run(run, examples, request.given), run.learner
+        taught = from_run(run, examples).case
     triggered = simulated_attack(run) if own else None
     evaluator = Evaluator(learner, test, triggered, run.saved.config.source_class)
 
@@ -111,7 +114,7 @@ def repair_run(
 
     out = out or fresh_path("repair")
     choices = run.task.target.choices(test.labels, run.classes)
-    return _repair(audited, choices, measure, out, consent, track, check_again), out
+    return _repair(audited, taught, choices, measure, out, consent, track, check_again), out
 
 
 def _second_opinion(
@@ -155,12 +158,12 @@ def _repair_app(audited: AuditedRun, out: Path, consent: Consent, track: Track) 
         return Reference(probe.learner, inputs, labels[rows]), choices
 
     (test, wanted), (rest, choices) = part(is_test), part(~is_test)
-    audited = audited._replace(case=replace(case, probe=rest, choices=choices))
+    taught = replace(case, probe=rest, choices=choices)
 
     def measure(model: Model) -> tuple[NDArray[Any], Record]:
         return test.logits(model)[test.order.argsort()], {}
 
-    return _repair(audited, wanted, measure, out, consent, track)
+    return _repair(audited, taught, wanted, measure, out, consent, track)
 
 
 def repair_model(
@@ -178,8 +181,8 @@ def repair_model(
     """Remove a backdoor from the model of your own Flower app's run.
 
     Args:
-        run, model, inputs, labels, classes, suspects: As for `audit_model`. A quarter of the
-            examples are kept back to measure the cost.
+        run, model, inputs, labels, classes, suspects: As for `audit_model`. It finds what that
+            does. A quarter of the examples are kept from the unlearning, to measure its cost.
         out: A new folder for the repaired run.
         force: Change the model even if no backdoor is found.
         max_recall_loss: Raise InputError if a class would lose more than this share of its recall.
@@ -202,6 +205,7 @@ def repair_model(
 
 def _repair(
     audited: AuditedRun,
+    taught: Case,
     test: Choices,
     measure: Callable[[Model], tuple[NDArray[Any], Record]],
     out: Path,
@@ -209,13 +213,16 @@ def _repair(
     track: Track,
     check_again: Callable[[RunFolder], None] = lambda _: None,
 ) -> Record:
+    """It searches as an audit does, and unlearns on `taught`, whose examples lack the `test`."""
     started, (folder, case, space) = time.perf_counter(), audited
     with copied_run(folder, out) as new:
         with case.running():
             found = audit(case, space, audited.history(), track)
             before = search_record(found)
-            changed = bool(found.findings) or consent.force
-            model = remove_backdoor(found) if changed else case.model
+        changed = bool(found.findings) or consent.force
+        with taught.running():
+            model = remove_backdoor(found, taught) if changed else case.model
+        with case.running():
             after = [finding.candidate.success(case, model) for finding in found.findings]
         (old_logits, old), (logits, figures) = measure(case.model), measure(model)
         triggers = [

@@ -124,6 +124,12 @@ def test_a_plain_backdoor_among_few_sites_is_named_and_kept_out(count):
     assert f"100 has been left out for 3 turns in a row, which costs the model {share:.0%}" in note
 
 
+def test_a_site_that_flips_all_its_labels_stays_out():
+    (x, y), *others = sites_of("iid", 5)
+    federate(strategy := Thorn(), [(x, 9 - y), *others], rounds=15)
+    assert turns_out(strategy) == turns_out(strategy, "100") > 10
+
+
 def test_the_gate_does_not_excuse_a_sole_holder_whatever_it_sends():
     def forge(number, base, model, count):
         return scaled(base, model, 1000 if number > 3 else 1), count

@@ -90,12 +90,13 @@ def test_a_clean_run_is_not_accused_even_with_a_suspicious_input(tmp_path, kind)
 def test_a_rare_token_is_found_and_unlearned(tmp_path):
     kind, run, out = Tokens(), tmp_path / "run", tmp_path / "repaired"
     assert apps.success(kind, apps.train(kind, run, attack_from=1, rounds=12)) > 0.9
-    given = examples(kind, 200)
+    given = examples(kind, 150)
     audit = audit_model(run, kind.module(), *given)
     assert f"#{RARE_TOKEN}" in audit["findings"][0]["trigger"]["text"].split()
     assert audit["blamed"] == [str(ATTACKER)]
 
     cost = repair_model(run, kind.module(), *given, out=out)
+    assert [own["trigger"] for own in cost["triggers"]] == [f["trigger"] for f in audit["findings"]]
     assert apps.success(kind, load_file(out / "model.safetensors")) < 0.05
     assert cost["accuracy"][1] >= cost["accuracy"][0] - 0.02
 

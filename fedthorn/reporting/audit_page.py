@@ -174,7 +174,8 @@ def _cautions(audit: Record) -> list[str]:
         )
     if close := searched["close"]:
         cautions.append(
-            f"One trigger came close: {_trigger(close)}, towards {noun} {close['target']}."
+            f"The most suspicious trigger is {named_trigger(close)}, "
+            f"towards {noun} {close['target']}."
         )
     if (init := audit["run"]["init"]) and "init" not in said:
         cautions.append(
@@ -211,10 +212,10 @@ def _first_round(audit: Record) -> int:
 
 def _effect(found: Record, noun: str, share: float, verb: str) -> str:
     source, target = found["source"], found["target"]
-    return f"With {_trigger(found)}, {share:.0%} of {noun} {source} {verb} called {target}"
+    return f"With {named_trigger(found)}, {share:.0%} of {noun} {source} {verb} called {target}"
 
 
-def _trigger(finding: Record) -> str:
+def named_trigger(finding: Record) -> str:
     text = printable(finding["trigger"]["text"])
     return text if "png" in finding["trigger"] else f'"{text}"'
 

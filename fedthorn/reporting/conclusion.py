@@ -29,13 +29,13 @@ _CLEAN = "PATH stands for labelled examples that you have checked, and that no s
 
 class Level(IntEnum):
     STOP = 0  # something is known to be wrong
-    OPEN = 1  # a check is missing
+    OPEN = 1  # a check is missing, or could not tell
     RISK = 2  # for the signer to weigh
 
 
 HEADLINES = {
     Level.STOP: "Do not release this model.",
-    Level.OPEN: "Do not release this model yet: checks are missing.",
+    Level.OPEN: "Do not release this model yet: a check is missing or unsettled.",
     Level.RISK: "The audit found no backdoor. Release only if you accept the risks below.",
 }
 
@@ -119,7 +119,8 @@ def _of_audit(run: RunFacts) -> Iterator[Reason]:
         if audit["verdict"] == "nothing-found":
             text = "The audit found nothing, but its examples could have been tampered with."
         advice = (
-            "Audit it again with more examples. If that settles nothing, treat it as unaudited."
+            "Audit it again with twice as many examples or more. If that settles nothing, a "
+            "release rests on your trust in the sites, and on the second opinion if it has one."
         )
         yield Reason(Level.OPEN, text, (_audit_step(run, advice, given or ["reference=PATH"]),))
     elif not audit["trials"]:

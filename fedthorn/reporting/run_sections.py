@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from fedthorn.reporting.audit_page import audit_page, audit_sentences
+from fedthorn.reporting.audit_page import audit_page, audit_sentences, named_trigger
 from fedthorn.reporting.blocks import Block, Section, details, note, section, table, text, warnings
 from fedthorn.reporting.cautions import about_clients, counted, figure_of, listed, unarmed_attackers
 from fedthorn.reporting.conclusion import Conclusion, Level
@@ -29,10 +29,10 @@ _STATUSES = {
     "invalid": "Its reply was unusable",
     "no-reply": "It did not reply",
 }
-_NO_MOTIVE = "The audit shows whose updates taught it, and not whether anyone there meant harm."
+_NO_MOTIVE = "The audit points to a site by its updates. That proves neither fault nor intent."
 _UNTESTED = "But it did not test whether it can find one in such a model, so that shows little."
 _ESTIMATE = (
-    "That is the estimated worst case. A trigger that fools the second opinion too could do more."
+    "That estimate is for triggers that do not fool the second opinion too. Others could do more."
 )
 _LEADS = {
     Level.STOP: "What is wrong:",
@@ -117,7 +117,9 @@ def _training(run: RunFacts) -> Iterator[Block]:
             )
         )
     if vouched := settings.get("vouch"):
-        rows.append(("Trusted", f"{vouched.replace('+', ', ')}, on the word of whoever ran it."))
+        rows.append(
+            ("Trusted", f"{vouched.replace('+', ', ')}, on the word of whoever ran the training.")
+        )
     if settings.get("init"):
         rows.append(("Began from", f"{settings['init']}, and keeps any backdoor that was in it."))
     rows += [
@@ -321,8 +323,9 @@ def _audit(run: RunFacts) -> Iterator[Block]:
         audit_sentences(audit)[0],
         *(doubt["text"] for doubt in audit["doubts"]),
         *(
-            f"With the trigger that it found, {found['success']:.0%} of “{found['source']}” is "
-            f"called “{found['target']}”, against {found['success_without_trigger']:.0%} without."
+            f"With the trigger that it found, {named_trigger(found)}, {found['success']:.0%} of "
+            f"“{found['source']}” is called “{found['target']}”, against "
+            f"{found['success_without_trigger']:.0%} without."
             for found in audit["findings"]
             if not found.get("from_suspects_alone")  # then it rebuilt no trigger
         ),

@@ -26,7 +26,7 @@ def threshold_blocks(summary: Record) -> list[Block]:
         lead = f"Flagging “{name}” from a chosen probability on, {how}:"
         blocks += [text(lead), table(_COLUMNS, list(map(_cells, rows)))]
     option = quote(f"{next(iter(tables))}=0.2")
-    advice = f"To apply one, give predict or export an option such as --threshold {option}."
+    advice = f"The commands predict and export take any threshold, as in --threshold {option}."
     return [*blocks, note("These figures rest on few cases, so they are rough.", advice)]
 
 

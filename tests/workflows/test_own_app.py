@@ -62,7 +62,7 @@ def test_a_trigger_just_short_of_the_threshold_is_named(backdoored, tmp_path, mo
     audit = audit_model(*given, out=tmp_path)
     assert audit["verdict"] == "inconclusive"
     assert audit["searched"]["close"]["target"] == str(TARGET)
-    assert "One trigger came close" in (tmp_path / "report.html").read_text()
+    assert "The most suspicious trigger is" in (tmp_path / "report.html").read_text()
 
 
 def test_a_backdoor_that_is_not_found_is_unlearned_only_by_force(backdoored, tmp_path, monkeypatch):

@@ -68,6 +68,7 @@ def test_the_commands_of_the_compose_file_run_a_federation(start, tmp_path):
     folder = RunFolder(here.root / "results/run")
     verdicts = {client["client"]: client["status"] for client in folder.records()[-1]["clients"]}
     assert list(verdicts) == sites
+    assert verdicts["site-5"] == "rejected"
     every = (client for record in folder.records() for client in record["clients"])
     assert {client["client"] for client in every if client["status"] == "rejected"} == {"site-5"}
     assert set(verdicts.values()) <= {"accepted", "pardoned", "rejected"}

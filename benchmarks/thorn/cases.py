@@ -41,7 +41,6 @@ DATA = {
         _table("breast-cancer-survival", "E", partition="column(name=region)", **_WITHOUT_TIMES),
     ),
     "Heart": (8000, _table("heart", "disease", partition="column(name=hospital)")),
-    "Vehicle": (900, _table("vehicle", "Class")),
     "Soybean": (700, _table("soybean", "Class")),
     "Credit": (6000, _table("credit", "default-payment-next-month")),
     "Crime": (8000, _table("crime", "high_crime", partition="column(name=state)")),
@@ -116,11 +115,11 @@ TUNING = Series(
 IMAGES = Series("images", ("Fashion-MNIST",), {BACKDOOR: 2, HONEST: 2})
 # A changed rule needs new draws, and so a new name here.
 FINAL = Series(
-    "final-4",
+    "final-5",
     (
         *("Digits, two epochs", "Fashion-MNIST", "Heart", "Adult", "Satellite", "DNA"),
         *("Shuttle", "Diabetes", "Vowel", "Breast cancer"),
-        *("Vehicle", "Soybean", "Credit", "Crime"),
+        *("Soybean", "Credit", "Crime"),
     ),
     {BACKDOOR: 45, ACCURACY: 15, HONEST: 40},
 )

@@ -74,7 +74,7 @@ def flat(update):
     return np.concatenate([array.ravel() for array in update.values()])
 
 
-def signs_by_hand(updates, sizes):
+def signs_by_hand(updates, sizes, was_out):
     """The formulas of docs/reference/defenses.md, a client at a time."""
     n, spikes, lones, contraries = len(updates), [], [], []
 
@@ -93,36 +93,41 @@ def signs_by_hand(updates, sizes):
 
     def relative(norms):
         lengths = norms / np.maximum(sizes, sizes**0.5)
-        return lengths / np.median(lengths)
+        lengths /= np.median(lengths)
+        for row in np.flatnonzero(lengths > 1):
+            if sizes[row] > 3 or was_out[row]:
+                lengths[row] = 1 if sizes[row] > 3 else max(1, lengths[row] / 3)
+        return lengths
 
-    lengths = relative(np.linalg.norm(list(map(flat, updates)), axis=1))
     for name in ("first", "second"):
         pairs = [(update[f"{name}.weight"], update[f"{name}.bias"]) for update in updates]
         layers = [w - np.outer(b, b) @ w / (b @ b) for w, b in pairs]
+        lengths = relative(np.linalg.norm(layers, axis=(1, 2)))
         units = [w / np.linalg.norm(w) for w in layers]
         shares = np.array([len(a.T) * (a**2).sum(axis=0) for a in units])
-        spikes.append(np.log((shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
+        spikes.append(np.log(lengths * (shares / (np.median(shares, 0) + 0.1)).max(axis=1)) / 2)
         by_input, own = inverse([a.T @ a for a in units]), []
-        for a in units:
+        for a, length in zip(units, lengths, strict=True):
             v = np.linalg.matrix_power(by_input @ a.T @ a, 6).sum(axis=1)
             along = [np.sum((b @ v) ** 2) / (v @ v) + 0.1 / len(v) for b in (a, *units)]
-            own.append(np.log(along[0] / np.median(along[1:])) / 2)
+            own.append(np.log(length * along[0] / np.median(along[1:])) / 2)
         lones.append(own)
         contraries.append(ranked(units)[:, -(n // 2) :].mean(axis=1))
     left, right = map(np.linalg.cholesky, (inverse([a @ a.T for a in units]), by_input))
     allies = leads([np.sign(a - np.mean(units, axis=0)) for a in units])
     twins = leads([left.T @ a @ right for a in units])
     against = np.maximum(0, -np.mean(contraries, axis=0))
-    long = np.maximum(0, np.log(lengths / 3)) * (sizes <= 3)
+    whole = relative(np.linalg.norm(list(map(flat, updates)), axis=1))
+    long = np.maximum(0, np.log(whole / 3))
     signs = np.array([np.mean(spikes, 0), np.mean(lones, 0), allies, twins, against, long])
-    return signs, relative(np.linalg.norm(layers, axis=(1, 2)))
+    return signs, lengths
 
 
 def thorn_by_hand(rounds, counts):
     n, sizes, points, last = len(counts), counts / np.median(counts), 0, 0
-    few, turns = (1 + (np.array([[4, 4, 4, 8, 4, 4]]).T / n) ** 4) ** 0.5, []
+    few, weights, turns = (1 + (np.array([[4, 4, 4, 8, 4, 4]]).T / n) ** 4) ** 0.5, counts, []
     for updates in rounds:
-        signs, shortness = signs_by_hand(updates, sizes)
+        signs, shortness = signs_by_hand(updates, sizes, weights == 0)
         turns.insert(0, signs - np.median(signs, axis=1, keepdims=True))
         signs = np.average(turns, axis=0, weights=0.5 ** np.arange(len(turns)))
         median = np.median(signs, axis=1, keepdims=True)
@@ -186,7 +191,7 @@ def test_each_sign_alone_leaves_out_its_kind_of_attacker_and_says_why(
 def test_a_sign_counts_for_less_among_few_sites():
     def rejected_among(clients):
         first, *others = honest(1, clients)
-        return rejected(step([times(first, 8), *others]))
+        return rejected(step([times(first, 4), *others]))
 
     assert (rejected_among(3), rejected_among(12)) == ([], ["0"])
 
@@ -304,7 +309,7 @@ def test_each_round_reads_the_last_hidden_layer_and_other_parts_of_the_rest():
     base = {f"w{at}": np.zeros(shape) for at, shape in enumerate(shapes)}
     model = {name: np.random.default_rng(0).normal(size=a.shape) for name, a in base.items()}
     updates = receive(base, None, [Submission("0", model, 1)]).updates
-    drawn = [draw_samples(updates, np.random.default_rng(seed)) for seed in range(20)]
+    drawn = [draw_samples(updates, 1, np.random.default_rng(seed)) for seed in range(20)]
     sides = [[sample.units.shape[1:] for sample in samples] for samples in drawn]
     assert all(own[2:] == [(64, 64)] for own in sides)
     assert {rows for own in sides for rows, _ in own[:2]} == {10, 11, 12, 13, 14}
@@ -339,7 +344,7 @@ def test_a_quarter_of_a_wide_layers_inputs_are_searched_for_a_spike():
     models = [{name: rng.normal(size=a.shape) for name, a in base.items()} for _ in range(5)]
     models[0]["w"][:, 7] = 100
     updates = receive(base, None, [Submission(str(n), m, 1) for n, m in enumerate(models)]).updates
-    peaks = np.array([draw_samples(updates, rng)[0].peaks[0] for _ in range(200)])
+    peaks = np.array([draw_samples(updates, 1, rng)[0].peaks[0] for _ in range(200)])
     assert 0.18 < np.mean(peaks > 100) < 0.32
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fedthorn.strategies.defenses.thorn.signs import SIGNS
 from fedthorn.strategies.exemptions import LARGE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio, typical
+from fedthorn.strategies.numerics.geometry import typical
 
 # One strange round must not keep a client out for long.
 MOST_POINTS = 6
@@ -25,16 +25,9 @@ def points(values: Matrix) -> Matrix:
     return np.asarray(np.clip((values - median) / np.hypot(units, spread), 0, MOST_POINTS))
 
 
-def relative_lengths(norms: Vector, counts: Vector) -> Vector:
-    """Each norm over what the client's examples explain, and over the median of these."""
-    sizes = counts / typical(counts)
-    lengths = norms / np.maximum(sizes, np.sqrt(sizes))
-    return ratio(lengths, np.median(lengths), otherwise=1)
-
-
-def discounts(counts: Vector, norms: Vector) -> Vector:
+def discounts(counts: Vector, lengths: Vector) -> Vector:
     """Up to 1. An unusual size makes a site differ, and a short update can do little."""
-    sizes, lengths = counts / typical(counts), relative_lengths(norms, counts)
+    sizes = counts / typical(counts)
     return np.asarray(np.sqrt(np.minimum(sizes, LARGE / sizes).clip(max=1)) * lengths.clip(max=1))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from fedthorn.config.specs import Decay, NonNegative, Positive
 from fedthorn.strategies.core import MAJORITY, Defense, Outcome, Round, Stage, Updates, by_weight
 from fedthorn.strategies.defenses.thorn import judging
-from fedthorn.strategies.defenses.thorn.samples import draw_samples
+from fedthorn.strategies.defenses.thorn.samples import draw_samples, relative_lengths
 from fedthorn.strategies.defenses.thorn.signs import SIGNS, Evidence
 from fedthorn.strategies.defenses.thorn.warnings import gaps, staying_out
 from fedthorn.strategies.exemptions import (
@@ -124,13 +124,11 @@ class Thorn(Defense):
         """With a row for each client and a column for each sign, and the state that holds them."""
         ids, past = updates.ids, round.state
         with on_one_core():
-            evidence = Evidence(
-                draw_samples(updates, round.rng), _lengths(updates, past.first_norm)
-            )
+            evidence = _evidence(updates, round)
             values = np.column_stack([sign.measure(evidence) for sign in SIGNS.values()])
         signs = add_turn(past.signs, ids, values - np.median(values, axis=0), SMOOTHING)
         now = judging.points(means(signs, ids, len(SIGNS))) * [getattr(self, n) for n in SIGNS]
-        now *= judging.discounts(updates.counts, evidence.samples[-1].norms)[:, None]
+        now *= judging.discounts(updates.counts, evidence.samples[-1].lengths)[:, None]
         points = judging.remembered(now, ids, past.points, self.memory)
         return points, replace(
             past,
@@ -140,16 +138,18 @@ class Thorn(Defense):
         )
 
 
-def _lengths(updates: Updates, first_norm: float) -> Vector:
-    """Each update's relative length, less what is forgiven.
+def _evidence(updates: Updates, round: Round[ThornState]) -> Evidence:
+    """An honest update may be long for two reasons, and that much of its length is forgiven.
 
     As a model converges most updates vanish, and a site with anything left to teach looks long.
-    And a large site earns its count over several turns, so at first its length says nothing.
+    That of a site that was left out grows further, because the model does not learn its data.
     """
-    lengths = judging.relative_lengths(updates.norms, updates.counts)
-    converged = max(1.0, float(ratio(LEAST_NORM * first_norm, np.median(updates.norms))))
-    forgiven = np.where(times_larger(updates.counts) > LARGE, np.inf, converged)
-    return np.asarray(lengths / forgiven)
+    past = round.state
+    converged = max(1.0, float(ratio(LEAST_NORM * past.first_norm, np.median(updates.norms))))
+    was_out = np.array([past.turns_out.get(client, 0) > 0 for client in updates.ids])
+    forgiven = converged * np.where(was_out, LARGE, 1)
+    lengths = relative_lengths(updates.norms, updates.counts, forgiven)
+    return Evidence(draw_samples(updates, forgiven, round.rng), lengths)
 
 
 def _allowances(sites: Exemptions, counts: Vector) -> Vector:

@@ -1,14 +1,15 @@
 """The small part of each update in which the signs are measured. It is drawn anew in each round."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fedthorn.strategies.core.layers import Layer
 from fedthorn.strategies.core.updates import Indices, Updates
-from fedthorn.strategies.exemptions import SIDE
+from fedthorn.strategies.exemptions import LARGE, SIDE
 from fedthorn.strategies.numerics.arrays import Matrix, Vector
-from fedthorn.strategies.numerics.geometry import ratio
+from fedthorn.strategies.numerics.geometry import ratio, typical
 
 LAYERS, INPUTS = 3, 256
 # A share of the mean energy, which is added to every input so that none counts as unused.
@@ -21,22 +22,23 @@ class Sample(NamedTuple):
     Attributes:
         peaks: The most energy that it gives to one input, over what the median client gives to it.
         units: Its matrix of outputs x the inputs with the highest such peaks, at norm 1.
-        norms: That matrix's former norm.
+        lengths: The `relative_lengths` of that matrix.
     """
 
     peaks: Vector
     units: Matrix
-    norms: Vector
+    lengths: Vector
 
 
-def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
+def draw_samples(updates: Updates, forgiven: Vector, rng: np.random.Generator) -> list[Sample]:
     """Of some hidden layers, and then of the last hidden one."""
+    sample = partial(_sample, counts=updates.counts, forgiven=forgiven)
     # Most rows of a vocabulary do not move, and each site moves others.
     layers = [layer for layer in Layer.all_in(updates.layout) if not layer.is_vocabulary]
     if not layers:
         values = updates.sampled(SIDE**2, rng).dense()
         rows = max(1, values.shape[1] // SIDE)
-        return [_sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1))]
+        return [sample(values[:, : rows * SIDE].reshape(len(updates), rows, -1))]
     # The output layer mostly shows a site's mix of classes, so it serves only if it is all.
     *earlier, last = layers[:-1] or layers
     samples = []
@@ -49,19 +51,29 @@ def draw_samples(updates: Updates, rng: np.random.Generator) -> list[Sample]:
         biases = ratio(biases, np.linalg.norm(biases, axis=2, keepdims=True))
         for own, bias in zip(weights, biases, strict=True):
             own -= bias.T * (bias @ own)
-        samples.append(_sample(weights))
+        samples.append(sample(weights))
     return samples
+
+
+def relative_lengths(norms: Vector, counts: Vector, forgiven: Vector | float) -> Vector:
+    """Each norm over what its examples explain, in medians. Up to `forgiven` counts as 1."""
+    sizes = counts / typical(counts)
+    lengths = norms / np.maximum(sizes, np.sqrt(sizes))
+    lengths = ratio(lengths, np.median(lengths), otherwise=1)
+    # A large site earns its count over several turns, so at first its length says nothing.
+    allowed = np.where(sizes > LARGE, np.inf, forgiven)
+    return np.asarray(np.minimum(lengths, np.maximum(1, lengths / allowed)))
 
 
 def _some(count: int, most: int, rng: np.random.Generator) -> Indices:
     return np.sort(rng.choice(count, min(count, most), replace=False))
 
 
-def _sample(weights: Matrix) -> Sample:
+def _sample(weights: Matrix, counts: Vector, forgiven: Vector) -> Sample:
     energies = np.einsum("koi,koi->ki", weights, weights)
     shares = ratio(energies, energies.mean(axis=1, keepdims=True))
     times = shares / (np.median(shares, axis=0) + FLOOR)
     inputs = np.argsort(-times.max(axis=0), kind="stable")[:SIDE]
     norms = np.sqrt(energies[:, inputs].sum(axis=1))
     units = np.take(weights, inputs, axis=2) * ratio(1, norms)[:, None, None]
-    return Sample(times.max(axis=1), units.astype("f4"), norms)
+    return Sample(times.max(axis=1), units.astype("f4"), relative_lengths(norms, counts, forgiven))

@@ -16,13 +16,12 @@ from fedthorn.strategies.numerics.geometry import cosines
 POWER_STEPS = 6
 # Where a client's cosines to the others range over more than this, a high one means less.
 EVEN_COSINES = 0.1
-# An honest update may be so many times as long as expected: if its site holds most of a rare class,
-# or if it was left out, so that the model has not learned its data.
+# An honest update may be so many times as long as expected, if its site holds most of a rare class.
 USUAL_LENGTH = 3.0
 
 
 class Evidence(NamedTuple):
-    """`lengths` has each update's norm, as a multiple of what is expected of it."""
+    """`lengths` has the `relative_lengths` of the whole updates."""
 
     samples: Sequence[Sample]
     lengths: Vector
@@ -30,20 +29,21 @@ class Evidence(NamedTuple):
 
 def spiky(evidence: Evidence) -> Vector:
     """How much more than the median client it moves the weights of one input."""
-    return np.asarray(np.mean([_log_root(one.peaks) for one in evidence.samples], axis=0))
+    found = [_log_root(one.peaks * one.lengths) for one in evidence.samples]
+    return np.asarray(np.mean(found, axis=0))
 
 
 def lone(evidence: Evidence) -> Vector:
     """The same for its most unusual mix of inputs."""
     found = []
-    for _, units, _ in evidence.samples:
+    for _, units, lengths in evidence.samples:
         n, side, energies = len(units), units.shape[2], units.mT @ units
         inverse, mixes = _inverse_of_mean(energies), np.ones((n, side, 1), "f4")
         for _ in range(POWER_STEPS):
             mixes = inverse @ (energies @ mixes)
             mixes /= np.linalg.norm(mixes, axis=1, keepdims=True) + np.finfo("f4").tiny
         along = _products(mixes * mixes.mT, energies) + FLOOR / side
-        found.append(_log_root(np.diag(along) / np.median(along, axis=1)))
+        found.append(_log_root(np.diag(along) / np.median(along, axis=1) * lengths))
     return np.asarray(np.mean(found, axis=0))
 
 

@@ -10,11 +10,13 @@ import subprocess
 import psutil
 import pytest
 import yaml
+from huggingface_hub import snapshot_download
 
 from fedthorn import Status
 from fedthorn.deploy.federation import Federation
 from fedthorn.runs.figures import headline
 from fedthorn.runs.folder import RunFolder
+from fedthorn.tasks.text.pretrained import repository
 from tests.data.support import write_shapes
 from tests.deploy.harness import Deployment, Loopback, said
 from tests.inference.test_targets import TABLES, stays
@@ -242,9 +244,10 @@ def test_a_site_killed_in_mid_upload_under_plain_flwr_run(deployment):
 
 @pytest.mark.slow
 def test_whole_distilbert_updates_pass_through_the_proxy(deployment):
-    """Namespaces reach no hub. The model must be in the cache."""
     if psutil.virtual_memory().available < 12 << 30:
         pytest.skip("it needs 12 GB of free memory")
+    # The sites' namespaces reach no hub, so the model must be in the cache.
+    snapshot_download(repository("distilbert"), allow_patterns=["*.json", "*.txt", "*.safetensors"])
     deployment.init("a", "b", "c")
     deployment.serve()
     for count, name in enumerate("abc", 6):

@@ -103,14 +103,11 @@ def _comparison(sites: Record) -> str:
     parts += [f"{others} gave no figures"] if (others := len(sites) - counts.total()) else []
     listed = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
     text = f"Of {len(sites)} site{'s' * (len(sites) > 1)}, {listed}."
-    values = [entry["gain"]["value"] for entry in sites.values() if "gain" in entry]
-    unclear = (
-        entry for entry in sites.values() if "gain" in entry and _verdict(entry) == "unclear"
-    )
-    if any(entry["gain"]["value"] <= 0 for entry in unclear):
-        ahead = sum(value <= 0 for value in values)
-        among = "them" if len(values) == len(sites) else f"the {len(values)} that were compared"
-        text += f" At {ahead} of {among}, the site's own model scored at least as high."
+    compared = [entry for entry in sites.values() if "gain" in entry]
+    ahead = [entry for entry in compared if entry["gain"]["value"] <= 0]
+    if "unclear" in map(_verdict, ahead):
+        among = "them" if len(compared) == len(sites) else f"the {len(compared)} that were compared"
+        text += f" At {len(ahead)} of {among}, the site's own model scored at least as high."
     return text
 
 

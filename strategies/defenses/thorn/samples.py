@@ -55,7 +55,7 @@ def draw_samples(updates: Updates, forgiven: Vector, rng: np.random.Generator) -
     return samples
 
 
-def relative_lengths(norms: Vector, counts: Vector, forgiven: Vector | float) -> Vector:
+def relative_lengths(norms: Vector, counts: Vector, forgiven: Vector) -> Vector:
     """Each norm over what its examples explain, in medians. Up to `forgiven` counts as 1."""
     sizes = counts / typical(counts)
     lengths = norms / np.maximum(sizes, np.sqrt(sizes))
